@@ -1,0 +1,22 @@
+"""The plugin contract. Importing it loads no torch, so a plugin that is only listed costs nothing."""
+
+from zoo.plugins.checkpoint import Base, Cut, load_model, read_config
+from zoo.plugins.errors import CheckError, InputError, WindowError, ZooError
+from zoo.plugins.hooks import Device, Readout, Training, hookimpl
+from zoo.plugins.torso import Torso
+
+__all__ = [
+    "Base",
+    "CheckError",
+    "Cut",
+    "Device",
+    "InputError",
+    "Readout",
+    "Torso",
+    "Training",
+    "WindowError",
+    "ZooError",
+    "hookimpl",
+    "load_model",
+    "read_config",
+]

@@ -1,0 +1,73 @@
+"""What a torso is asked to encode: trees of tokens, laid end to end."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+
+SEES_ALL_LEAVES = -1
+
+
+@dataclass(frozen=True)
+class Tree:
+    """One state and its questions. Each array has one value a token.
+
+    `branch` is 0 on the trunk, which every question shares, and n in the n-th question. `leaf` is k in an
+    option that is hidden from its siblings, else 0, or `SEES_ALL_LEAVES`. A torso that does not pack only
+    ever gets trees whose leaves are all 0, and an encoder only trees of one branch.
+    """
+
+    ids: Ints
+    positions: Ints
+    branch: Ints
+    leaf: Ints
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @classmethod
+    def plain(cls, ids: Sequence[int]) -> "Tree":
+        """An ordinary sequence."""
+        count = len(ids)
+        return cls(np.array(ids), np.arange(count), np.ones(count, np.int64), np.zeros(count, np.int64))
+
+
+class Batch:
+    """Trees that must not affect each other. Indices into a batch count through all its trees."""
+
+    def __init__(self, trees: Sequence[Tree]) -> None:
+        self.trees = trees
+        sizes = [len(tree) for tree in trees]
+        self.bounds: Ints = np.cumsum([0, *sizes])
+        self.tree: Ints = np.repeat(np.arange(len(trees)), sizes)
+        self.ids: Ints = np.concatenate([tree.ids for tree in trees])
+        self.positions: Ints = np.concatenate([tree.positions for tree in trees])
+        self.branch: Ints = np.concatenate([tree.branch for tree in trees])
+        self.leaf: Ints = np.concatenate([tree.leaf for tree in trees])
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def parts(self) -> Iterator[tuple[Ints, list[Ints]]]:
+        """For each tree, the indices of its trunk and of each of its branches."""
+        for start, stop in pairwise(self.bounds):
+            branch = self.branch[start:stop]
+            runs = np.split(np.arange(start, stop), np.flatnonzero(np.diff(branch, prepend=0)))
+            yield runs[0], runs[1:]
+
+    def visible(self, queries: Ints, keys: Ints, causal: bool, window: int | None) -> NDArray[np.bool_]:
+        """Which of `keys` each of `queries` attends to. A window is measured in positions, not indices."""
+        rows, columns = queries[:, None], keys[None, :]
+        seen = self.tree[rows] == self.tree[columns]
+        seen &= (self.branch[columns] == 0) | (self.branch[rows] == self.branch[columns])
+        own_leaf = (self.leaf[rows] == self.leaf[columns]) | (self.leaf[rows] == SEES_ALL_LEAVES)
+        seen &= (self.leaf[columns] <= 0) | own_leaf
+        if causal:
+            seen &= columns <= rows
+        if window:
+            seen &= self.positions[rows] - self.positions[columns] < window
+        return seen

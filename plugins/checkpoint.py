@@ -1,0 +1,199 @@
+"""A base's files, and strict loading from them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from zoo.plugins.errors import InputError
+
+if TYPE_CHECKING:
+    import torch
+
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+
+@dataclass(frozen=True)
+class Base:
+    """A checkpoint in a folder or on the Hub. Each file is fetched when first asked for."""
+
+    source: str
+    revision: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    shapes_only: bool = False
+    """True in a dry run: `load_model` then builds on the meta device and reads no weight."""
+
+    @property
+    def is_local(self) -> bool:
+        return Path(self.source).is_absolute()
+
+    def file(self, name: str) -> Path | None:
+        """The path of one of the checkpoint's files, or None if it has no such file."""
+        if self.is_local:
+            if not Path(self.source).is_dir():
+                raise InputError(f"the base's folder {self.source} is missing")
+            path = Path(self.source, name)
+            return path if path.is_file() else None
+
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self.source, name, revision=self.revision))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.GatedRepoError as error:
+            raise InputError(
+                f"{self.source} is gated: accept its terms on huggingface.co, then run `hf auth login`"
+            ) from error
+        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, errors.HFValidationError) as error:
+            cause = str(error.__cause__ or error).strip().splitlines()[0]
+            raise InputError(
+                f"cannot fetch {name} of {self.source} at revision {self.revision or 'main'}: {cause} "
+                "Check the name and the network; a private model needs `hf auth login`."
+            ) from error
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        path = self.file(name)
+        if path is None:
+            raise InputError(f"{self.source} has no {name}")
+        try:
+            return json.loads(path.read_bytes())
+        except ValueError as error:
+            raise InputError(f"{path}: {error}") from error
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """`config.json`, as plain data."""
+        return self.read_json("config.json")
+
+    @cached_property
+    def weights(self) -> list[Path]:
+        """The weight files, all in one folder."""
+        for name in WEIGHT_FILES:
+            if (path := self.file(name)) is None:
+                continue
+            if path.suffix != ".json":
+                return [path]
+            shards = {shard: self.file(shard) for shard in self.read_json(name)["weight_map"].values()}
+            if missing := [shard for shard, found in shards.items() if found is None]:
+                raise InputError(f"{self.source} lacks the weight file {missing[0]}")
+            return sorted(found for found in shards.values() if found)
+        raise InputError(f"{self.source} has no weights (looked for {', '.join(WEIGHT_FILES)})")
+
+    def tensor_names(self) -> dict[str, Path]:
+        """Which safetensors file holds each tensor."""
+        from safetensors import safe_open
+
+        names = {}
+        for path in self.weights:
+            with safe_open(path, "pt") as tensors:
+                names.update(dict.fromkeys(tensors.keys(), path))
+        return names
+
+
+@dataclass
+class Cut:
+    """The first layers of a base."""
+
+    config: Any
+    """A transformers config that builds only the kept layers."""
+    full_depth: int
+    slices: dict[str, tuple[slice, ...]] = field(default_factory=dict)
+    """For a tensor that holds all the layers' values: the part to read."""
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Hide the report of unused tensors: a cut torso always has some, and we check the missing ones."""
+    from transformers.utils import logging
+
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def read_config(base: Base) -> Any:
+    """The transformers config of a base. Code that ships with a checkpoint is never run."""
+    from transformers import CONFIG_MAPPING
+
+    model_type = base.config.get("model_type")
+    if model_type not in CONFIG_MAPPING:
+        raise InputError(
+            f"{base.source}: transformers has no model type {model_type!r}, and remote code is never run; "
+            "write a plugin with `zoo_truncate` and `zoo_load` hooks for it"
+        )
+    with quiet_transformers():
+        return CONFIG_MAPPING[model_type].from_dict(json.loads(json.dumps(base.config)))
+
+
+def load_model(
+    model_class: Any, base: Base, cut: Cut, dtype: torch.dtype, *, prefix: str | None = None, **options: Any
+) -> Any:
+    """Build `model_class` from the cut and fill it, refusing to leave any weight random.
+
+    With a `prefix`, tensors are looked up as that prefix plus the model's own name for them.
+    `options` go to the class's constructor.
+    """
+    import torch
+    from safetensors import SafetensorError
+
+    with quiet_transformers():
+        if base.shapes_only or prefix is not None or cut.slices:
+            with torch.device("meta"):
+                empty = model_class(cut.config, **options)
+            if base.shapes_only:
+                return empty
+        try:
+            state = None
+            if prefix is not None or cut.slices:
+                state = _read_tensors(base, list(empty.state_dict()), prefix or "", cut.slices, dtype)
+            model, report = model_class.from_pretrained(
+                base.weights[0].parent if state is None else None,
+                state_dict=state,
+                config=cut.config,
+                dtype=dtype,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # so that they are reported, and refused below
+                **options,
+            )
+        except SafetensorError as error:
+            raise InputError(f"{base.source}: a weight file is damaged: {error}") from error
+    unfilled = sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])])
+    if unfilled:
+        raise InputError(
+            f"{base.source}: {len(unfilled)} weights of {model_class.__name__} are missing or of another "
+            f"shape, and would stay random (first: {unfilled[0]}); fix the checkpoint or the `zoo_load` hook"
+        )
+    return model.eval().requires_grad_(False)
+
+
+def _read_tensors(
+    base: Base, keys: list[str], prefix: str, slices: dict[str, tuple[slice, ...]], dtype: torch.dtype
+) -> dict[str, torch.Tensor]:
+    from safetensors import safe_open
+
+    wanted = {prefix + key: key for key in keys}
+    state = {}
+    for path in base.weights:
+        with safe_open(path, "pt") as tensors:
+            for name in wanted.keys() & set(tensors.keys()):
+                key = wanted[name]
+                tensor = tensors.get_slice(name)[slices[key]] if key in slices else tensors.get_tensor(name)
+                state[key] = tensor.to(dtype).contiguous() if tensor.is_floating_point() else tensor
+    return state

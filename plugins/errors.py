@@ -1,0 +1,49 @@
+"""The errors that users see. The command line prints their message, without a traceback."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+
+
+class ZooError(Exception):
+    exit_code = 1
+
+
+class InputError(ZooError, ValueError):
+    """Something that the user gave cannot be used."""
+
+    exit_code = 2
+
+
+class WindowError(InputError):
+    """A prompt does not fit the model's context window."""
+
+
+class DamageError(InputError):
+    """A package, or its base, is not what was stored."""
+
+
+class CheckError(ZooError):
+    """A check failed, or a job could not finish."""
+
+
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    """Put a place in front of any input error raised inside."""
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"{where}: {error}") from error.__cause__
+
+
+def unknown(what: str, name: str, known: Iterable[str]) -> InputError:
+    """The error for a name that is not among `known`, with the nearest ones."""
+    names = sorted(known)
+    by_case = {known_name.lower(): known_name for known_name in names}
+    if near := get_close_matches(name.lower(), by_case, n=2):
+        hint = "did you mean " + " or ".join(repr(by_case[match]) for match in near) + "?"
+    elif names:
+        hint = "known: " + ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+    else:
+        hint = "there are none"
+    return InputError(f"unknown {what} {name!r}; {hint}")

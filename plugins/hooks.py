@@ -1,0 +1,85 @@
+"""The hooks. A call goes to the base's own plugin, then to the default one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import pluggy
+
+if TYPE_CHECKING:
+    import torch
+
+    from zoo.plugins.checkpoint import Base, Cut
+    from zoo.plugins.torso import Torso
+
+hookspec = pluggy.HookspecMarker("zoo")
+hookimpl = pluggy.HookimplMarker("zoo")
+
+
+@dataclass(frozen=True)
+class Device:
+    """Where work runs, and the fastest dtype that it supports."""
+
+    name: str
+    dtype: Literal["fp32", "bf16"]
+    memory: int
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.name != "cpu"
+
+
+@dataclass(frozen=True)
+class Readout:
+    """Whether the query and each option are read at their last token, or as the mean of their span."""
+
+    query: Literal["last", "mean"] | None = None
+    """None: the last token in a causal torso, the mean in an encoder."""
+    option: Literal["last", "mean"] = "mean"
+    order_free: bool | None = None
+    """Whether options can be hidden from each other. None: if the torso passes its packing check."""
+
+
+@dataclass(frozen=True)
+class Training:
+    """How a family trains on one device. The core chooses whatever is left as None."""
+
+    targets: tuple[str, ...] | None = None
+    """Endings of the module names that get LoRA. None: every linear module inside the layers."""
+    dtype: Literal["fp32", "bf16"] | None = None
+    lr: float | None = None
+    checkpointing: bool | None = None
+    notice: str | None = None
+    """Said once, such as the name of a fast kernel that is missing."""
+
+
+class Hooks:
+    @hookspec(firstresult=True)
+    def zoo_truncate(self, base: Base, layers: int | None) -> Cut | None:
+        """Describe the first `layers` layers (None: all), so that the rest is never read."""
+
+    @hookspec(firstresult=True)
+    def zoo_load(self, base: Base, cut: Cut, dtype: torch.dtype) -> Torso | None:
+        """Load the text torso, with no weight left random."""
+
+    @hookspec(firstresult=True)
+    def zoo_readout(self, base: Base) -> Readout | None:
+        """Say where states are read. `zoo show` calls it, so it must not import torch."""
+
+    @hookspec(firstresult=True)
+    def zoo_training(self, base: Base, device: Device) -> Training | None:
+        """Say how to train on this device."""
+
+    @hookspec(firstresult=True)
+    def zoo_options(self, options: dict[str, Any]) -> dict[str, Any] | None:
+        """Check the `options` table of a registry entry, and return it with defaults filled in."""
+
+    @hookspec(firstresult=True)
+    def zoo_claims(self) -> list[str] | None:
+        """Name the `model_type` values that this plugin serves when an entry names no plugin."""
+
+    @hookspec(firstresult=True)
+    def zoo_registry(self) -> Path | None:
+        """Give a registry file, whose entries join the registry."""

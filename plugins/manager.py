@@ -1,0 +1,111 @@
+"""Finding plugins, and calling one of them with the default behind it."""
+
+import hashlib
+import importlib
+import inspect
+import pkgutil
+from dataclasses import dataclass
+from functools import cache, cached_property
+from importlib.metadata import entry_points
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import pluggy
+
+from zoo.plugins.errors import InputError, unknown
+from zoo.plugins.hooks import Hooks
+
+DEFAULT = "default"
+BUILT_IN = "built-in"
+
+
+@dataclass
+class Plugin:
+    """A module of hooks. It is imported at first use, and a failure stays its own."""
+
+    name: str
+    module_name: str
+    origin: str
+
+    @cached_property
+    def _loaded(self) -> tuple[ModuleType, pluggy.PluginManager] | str:
+        manager = pluggy.PluginManager("zoo")
+        manager.add_hookspecs(Hooks)
+        try:
+            module = importlib.import_module(self.module_name)
+            manager.register(module, self.name)
+            manager.check_pending()
+        except ModuleNotFoundError as error:
+            return f"it needs the module {error.name!r}; install the package that provides it"
+        except (Exception, SystemExit) as error:
+            return f"{type(error).__name__}: {error}"
+        return module, manager
+
+    @property
+    def fault(self) -> str | None:
+        return self._loaded if isinstance(self._loaded, str) else None
+
+    def _require(self) -> tuple[ModuleType, pluggy.PluginManager]:
+        if isinstance(self._loaded, str):
+            raise InputError(f"plugin {self.name!r} ({self.origin}) cannot be loaded: {self._loaded}")
+        return self._loaded
+
+    @property
+    def hooks(self) -> list[str]:
+        module, manager = self._require()
+        return [caller.name.removeprefix("zoo_") for caller in manager.get_hookcallers(module) or []]
+
+    def ask(self, hook: str, **arguments: Any) -> Any:
+        """This plugin's own answer, or None."""
+        return getattr(self._require()[1].hook, f"zoo_{hook}")(**arguments)
+
+    def call(self, hook: str, **arguments: Any) -> Any:
+        """This plugin's answer, or else the default plugin's."""
+        answer = self.ask(hook, **arguments)
+        return plugin(DEFAULT).ask(hook, **arguments) if answer is None else answer
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the source behind `call`: this plugin's whole package, and the default plugin."""
+        module = self._require()[0]
+        top = module if self.origin == BUILT_IN else importlib.import_module(module.__name__.split(".")[0])
+        path = Path(inspect.getfile(top))
+        files = sorted(path.parent.rglob("*.py")) if path.name == "__init__.py" else [path]
+        behind = "" if self.name == DEFAULT else plugin(DEFAULT).fingerprint
+        return hashlib.sha256(b"".join(file.read_bytes() for file in files) + behind.encode()).hexdigest()
+
+
+@cache
+def plugins() -> dict[str, Plugin]:
+    """The built-in plugins and those of the entry-point group `zoo`, none of them imported yet."""
+    found = {}
+    for package in ("zoo.bases", "zoo.vision"):
+        for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
+            found[module.name] = Plugin(module.name, f"{package}.{module.name}", BUILT_IN)
+    for point in entry_points(group="zoo"):
+        origin = f"{point.dist.name} {point.dist.version}" if point.dist else point.module
+        name = f"{point.name}@{point.module}" if point.name in found else point.name
+        found[name] = Plugin(name, point.module, origin)
+    return found
+
+
+def plugin(name: str) -> Plugin:
+    if name not in plugins():
+        raise InputError(
+            f"{unknown('plugin', name, plugins())} (if it is spelt rightly, install its package)"
+        )
+    return plugins()[name]
+
+
+def working_plugins() -> list[Plugin]:
+    return [found for found in plugins().values() if not found.fault]
+
+
+def claimant(model_type: str) -> Plugin:
+    """The one plugin that claims a model type, or the default when none does."""
+    claims = [found for found in working_plugins() if model_type in (found.ask("claims") or [])]
+    if len(claims) > 1:
+        names = " and ".join(repr(found.name) for found in claims)
+        raise InputError(f"plugins {names} each claim {model_type!r}; set `plugin` in the base's entry")
+    return claims[0] if claims else plugin(DEFAULT)

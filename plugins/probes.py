@@ -1,0 +1,86 @@
+"""Small forward passes that find out what a model does, so that nothing is assumed of an unknown one."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from zoo.plugins import attention
+from zoo.plugins.batch import Batch, Tree
+from zoo.plugins.errors import InputError
+
+if TYPE_CHECKING:
+    from zoo.plugins.torso import Torso
+
+
+def use_tree_attention(model: Any) -> None:
+    model.config._attn_implementation = attention.NAME
+
+
+def _ids(torso: Torso, count: int) -> np.ndarray:
+    vocabulary = torso.model.get_input_embeddings().num_embeddings
+    return np.random.default_rng(0).integers(vocabulary // 4, vocabulary // 2, count)
+
+
+def _close(first: torch.Tensor, second: torch.Tensor) -> bool:
+    tolerance = 1e-3 if first.dtype == torch.float32 else 5e-2
+    return bool((first - second).float().norm() <= tolerance * second.float().norm())
+
+
+@torch.no_grad()
+def is_causal(torso: Torso) -> bool:
+    """Change the end of a sequence, and see whether its start moves."""
+    ids = _ids(torso, 8)
+    rows = torso.tensor(np.stack([ids[:5], np.concatenate([ids[:2], ids[5:]])]))
+    try:
+        states = torso.model(input_ids=rows).last_hidden_state
+    except Exception as error:
+        raise InputError(
+            f"{torso.base.source} does not run on token ids alone ({type(error).__name__}: {error}); "
+            "it needs a plugin with a `zoo_load` hook"
+        ) from error
+    return _close(states[0, :2], states[1, :2])
+
+
+@torch.no_grad()
+def packs_exactly(torso: Torso) -> bool:
+    """Compare two packed rows with the model's own attention, run on each row alone.
+
+    The second row is stored in a shuffled or branched order, which exposes a model that takes
+    positions from the order of the tokens and not from `position_ids`.
+    """
+    config, ids = torso.model.config, _ids(torso, 12)
+    first, zeros = Tree.plain(ids[:4].tolist()), np.zeros(8, np.int64)
+    if torso.causal:
+        second = Tree(ids[4:], np.array([0, 1, 2, 3, 4, 2, 3, 4]), np.repeat([0, 1, 2], [2, 3, 3]), zeros)
+        path = np.array([4, 5, 9, 10, 11])
+    else:
+        second = Tree(ids[4:], np.array([3, 0, 6, 1, 7, 2, 5, 4]), zeros + 1, zeros)
+        path = 4 + np.argsort(second.positions)
+    expected = torso.run(input_ids=torso.tensor(ids[path][None]))[0]
+
+    batch, own_attention = Batch([first, second]), config._attn_implementation
+    plan = attention.Plan(batch, torso.causal, torso.device)
+    use_tree_attention(torso.model)
+    try:
+        states = torso.run(
+            input_ids=torso.tensor(batch.ids[None]),
+            position_ids=torso.tensor(batch.positions[None] + torso.first_position),
+            plan=plan,
+        )[0]
+    except Exception:  # whatever the model objects to, padded rows still work
+        return False
+    finally:
+        config._attn_implementation = own_attention
+    return _all_masks_known(config, set(plan.blocks)) and _close(states[torso.tensor(path)], expected)
+
+
+def _all_masks_known(config: Any, windows: set[int | None]) -> bool:
+    """A short probe cannot see a long-range mask, so the layers must have passed on their windows."""
+    kinds = set(getattr(config, "layer_types", None) or [])
+    window = getattr(config, "sliding_window", None)
+    slides = "sliding_attention" in kinds if kinds else bool(window)
+    only_attention = kinds <= {"full_attention", "sliding_attention"}
+    return bool(windows) and only_attention and (not slides or window in windows)

@@ -1,0 +1,199 @@
+"""The torso: a text model that returns hidden states. Subclass it to state what differs in a family."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from zoo.plugins.checkpoint import Base, quiet_transformers
+from zoo.plugins.errors import InputError
+
+if TYPE_CHECKING:
+    import numpy as np
+    import torch
+
+    from zoo.plugins.batch import Batch, Ints
+
+MAX_WINDOW = 131072
+FINAL_NORMS = ("norm", "final_layer_norm", "ln_f", "norm_f", "final_norm", "final_layernorm")
+
+
+class Torso:
+    """Wraps a transformers base model. `prepare` must run once, on the device, before `encode`."""
+
+    causal: bool
+    """Whether a token sees only earlier ones. Measured by `prepare` unless a subclass sets it."""
+    packs: bool
+    """Whether rows can share one sequence, and options be hidden from each other. Also measured."""
+
+    def __init__(self, model: Any, base: Base) -> None:
+        self.model, self.base = model, base
+        self.taps: Sequence[int] = ()
+
+    def prepare(self, device: str) -> None:
+        from zoo.plugins import probes
+
+        self.model.to(device)
+        if not hasattr(self, "causal"):
+            self.causal = probes.is_causal(self)
+        if not hasattr(self, "packs"):
+            self.packs = probes.packs_exactly(self)
+        if self.packs:
+            probes.use_tree_attention(self.model)
+
+    # Shape
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    @property
+    def width(self) -> int:
+        return self.model.config.hidden_size
+
+    @property
+    def window(self) -> int:
+        """How many positions a prompt may use."""
+        config = self.model.config
+        limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", 2048)
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":  # past this, one long row would change its neighbours
+            limit = rope.get("original_max_position_embeddings", limit)
+        return min(limit - self.first_position, MAX_WINDOW)
+
+    @cached_property
+    def first_position(self) -> int:
+        """Position tables that reserve a row for padding start counting after it."""
+        table = getattr(getattr(self.model, "embeddings", None), "position_embeddings", None)
+        padding = getattr(table, "padding_idx", None)
+        return 0 if padding is None else padding + 1
+
+    @cached_property
+    def layers_path(self) -> str:
+        """The name of the module list that holds the layers."""
+        import torch
+
+        depth = self.model.config.num_hidden_layers
+        for name, module in self.model.named_modules():
+            if isinstance(module, torch.nn.ModuleList) and len(module) == depth:
+                return name
+        raise InputError(
+            f"{self.base.source}: cannot find its layers; set `layers_path` in a `zoo_load` hook"
+        )
+
+    @property
+    def layers(self) -> Any:
+        return self.model.get_submodule(self.layers_path)
+
+    @property
+    def _final_norm(self) -> tuple[Any, str] | None:
+        stack = self.model.get_submodule(self.layers_path.rpartition(".")[0])
+        return next(((stack, name) for name in FINAL_NORMS if getattr(stack, name, None) is not None), None)
+
+    def drop_final_norm(self) -> None:
+        """Read the last layer's raw output from now on."""
+        import torch
+
+        if found := self._final_norm:
+            setattr(*found, torch.nn.Identity())
+
+    # Text
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        if not any(self.base.file(name) for name in ("tokenizer.json", "tokenizer_config.json", "vocab.txt")):
+            raise InputError(f"{self.base.source} has no tokenizer files")
+        with quiet_transformers():
+            return AutoTokenizer.from_pretrained(
+                self.base.source, revision=self.base.revision, trust_remote_code=False
+            )
+
+    @property
+    def start_ids(self) -> list[int]:
+        """The ids that open every prompt; by default, what the tokenizer puts before a text."""
+        return self._added_ids[0]
+
+    @property
+    def end_ids(self) -> list[int]:
+        return [] if self.causal else self._added_ids[1]
+
+    @cached_property
+    def _added_ids(self) -> tuple[list[int], list[int]]:
+        encoded = self.tokenizer("a", return_special_tokens_mask=True)
+        ids, added = encoded["input_ids"], encoded["special_tokens_mask"]
+        return ids[: added.index(0)], ids[len(ids) - added[::-1].index(0) :]
+
+    # Running
+
+    def tensor(self, array: np.ndarray) -> torch.Tensor:
+        import torch
+
+        return torch.from_numpy(array).to(self.device)
+
+    def inputs(self, batch: Batch) -> dict[str, torch.Tensor]:
+        """The model's arguments that have one value a token, with tokens on the first axis."""
+        inputs = {"input_ids": self.tensor(batch.ids)}
+        if getattr(self, "packs", False):
+            inputs["position_ids"] = self.tensor(batch.positions + self.first_position)
+        return inputs
+
+    def run(self, **inputs: Any) -> torch.Tensor:
+        """One forward pass: the last hidden states, as rows by tokens by width."""
+        import torch
+
+        if self.causal:
+            inputs.setdefault("use_cache", False)
+        tapped: list[torch.Tensor] = []
+        with ExitStack() as hooks:
+            for depth in self.taps:
+                hook = self.layers[depth - 1].register_forward_hook(
+                    lambda _module, _args, out: tapped.append(out[0] if isinstance(out, tuple) else out)
+                )
+                hooks.callback(hook.remove)
+            states = self.model(**inputs).last_hidden_state
+        if not tapped:
+            return states
+        norm = getattr(*self._final_norm) if self._final_norm else torch.nn.Identity()
+        return torch.cat([norm(state) for state in tapped], dim=-1)
+
+    def encode(self, batch: Batch, positions: Ints) -> torch.Tensor:
+        """The states at `positions` (sorted indices into the batch), and no others."""
+        from zoo.plugins import encoding
+
+        return (encoding.packed if self.packs else encoding.padded)(self, batch, positions)
+
+    @contextmanager
+    def tapped(self, depths: Sequence[int]) -> Iterator[None]:
+        """While open, `encode` gives the states of a cut at each of these depths, side by side."""
+        self.taps = depths
+        try:
+            yield
+        finally:
+            self.taps = ()
+
+    # The language model's own answers
+
+    @cached_property
+    def lm_head(self) -> torch.Tensor:
+        """The output embedding, one row a token."""
+        from safetensors import safe_open
+
+        if self.causal and getattr(self.model.config, "tie_word_embeddings", False):
+            return self.model.get_input_embeddings().weight
+        names = self.base.tensor_names() if self.causal else {}
+        for name in ("lm_head.weight", "embed_out.weight"):
+            if name in names:
+                with safe_open(names[name], "pt") as tensors:
+                    return tensors.get_tensor(name).to(self.device)
+        raise InputError(f"{self.base.source} is not a causal language model with an output head")
+
+    def lm_logits(self, states: torch.Tensor, token_ids: Sequence[int] | None = None) -> torch.Tensor:
+        """Next-token logits in fp32, for all tokens or only these."""
+        rows = self.lm_head if token_ids is None else self.lm_head[list(token_ids)]
+        logits = states.float() @ rows.float().T
+        cap = getattr(self.model.config, "final_logit_softcapping", None)
+        return cap * (logits / cap).tanh() if cap else logits

@@ -1,0 +1,1 @@
+"""Built-in vision adapters. They use `zoo.plugins` and nothing else of the project."""

@@ -1,0 +1,28 @@
+"""Decision models from any base: train them, compare them fairly, and load them by name."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from zoo.plugins.errors import CheckError, InputError, WindowError, ZooError
+
+if TYPE_CHECKING:
+    from zoo.bakeoff.run import run_bakeoff
+    from zoo.packages.loading import load
+    from zoo.scoring.evaluation import evaluate
+    from zoo.training.single import train
+
+__all__ = ["CheckError", "InputError", "WindowError", "ZooError", "evaluate", "load", "run_bakeoff", "train"]
+
+# Imported at first use, so that `import zoo` loads no torch.
+_MODULES = {
+    "evaluate": "zoo.scoring.evaluation",
+    "load": "zoo.packages.loading",
+    "run_bakeoff": "zoo.bakeoff.run",
+    "train": "zoo.training.single",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'zoo' has no attribute {name!r}")
+    return getattr(import_module(_MODULES[name]), name)
