@@ -1,0 +1,1 @@
+"""Requests and labelled rows: reading, checking and splitting them. Nothing here imports torch."""

@@ -1,0 +1,106 @@
+"""JSON from users: strict parsing, its limits, and JSON Lines files."""
+
+import gzip
+import json
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from zoo.files import replacing
+from zoo.plugins.errors import InputError, located
+
+MAX_DEPTH = 64
+MAX_LINE_BYTES = 32 << 20
+TOO_DEEP = f"JSON is nested more than {MAX_DEPTH} deep"
+
+
+def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise InputError(f"the key {key!r} is given twice")
+    return result
+
+
+def parse_json(text: str | bytes) -> Any:
+    """Like `json.loads`, but a repeated key is an error, since one of its values would be lost."""
+    try:
+        return json.loads(text, object_pairs_hook=_no_repeats)
+    except RecursionError:
+        raise InputError(TOO_DEEP) from None
+    except InputError:
+        raise
+    except json.JSONDecodeError as error:
+        raise InputError(f"not valid JSON: {error.msg} at column {error.colno}") from None
+    except ValueError as error:
+        raise InputError(f"not valid JSON: {error}") from None
+
+
+def check_content(value: Any, depth: int = 0) -> None:
+    """Refuse what is not plain JSON data made of valid text."""
+    if depth > MAX_DEPTH:
+        raise InputError(TOO_DEEP)
+    if isinstance(value, str):
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"text holds the lone surrogate {value[error.start]!a}") from None
+    elif isinstance(value, dict | list | tuple):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            check_content(item, depth + 1)
+    elif isinstance(value, float) and not math.isfinite(value):
+        raise InputError(f"{value} is not a JSON number")
+    elif not isinstance(value, int | float | None):
+        raise InputError(f"a {type(value).__name__} is not JSON data")
+
+
+def open_binary(path: Path) -> IO[bytes]:
+    try:
+        return gzip.open(path) if path.suffix == ".gz" else path.open("rb")  # type: ignore[return-value]
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+
+
+def numbered_lines(file: IO[bytes], name: str) -> Iterator[tuple[str, bytes]]:
+    """Each line that is not blank, with its place: `name, line N`."""
+    number = 0
+    try:
+        while line := file.readline(MAX_LINE_BYTES + 1):
+            number += 1
+            if len(line) > MAX_LINE_BYTES:
+                raise InputError(f"{name}, line {number}: longer than the limit of {MAX_LINE_BYTES >> 20} MB")
+            if line.removeprefix(b"\xef\xbb\xbf").strip():
+                yield f"{name}, line {number}", line
+    except (gzip.BadGzipFile, EOFError) as error:
+        raise InputError(f"{name}, line {number + 1}: {error}") from None
+
+
+def parse_object(line: bytes) -> dict[str, Any]:
+    try:
+        value = parse_json(line.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise InputError(f"not UTF-8 text (byte {error.start + 1}); save the file as UTF-8") from None
+    if not isinstance(value, dict):
+        raise InputError("each line must hold one JSON object")
+    return value
+
+
+def read_json_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each object of a JSON Lines file, which may be gzipped, with its place."""
+    with open_binary(path) as file:
+        for where, line in numbered_lines(file, str(path)):
+            with located(where):
+                value = parse_object(line)
+            yield where, value
+
+
+def json_line(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False) + "\n"
+
+
+def write_json_lines(path: Path, values: Iterable[Any]) -> None:
+    opener = gzip.open if path.suffix == ".gz" else open
+    with replacing(path) as temporary, opener(temporary, "wt", encoding="utf-8") as file:
+        file.writelines(map(json_line, values))

@@ -1,0 +1,213 @@
+"""Labelled rows: one state, one question and its answer."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from zoo.data.content import check_content, read_json_lines, write_json_lines
+from zoo.data.formats import own_format
+from zoo.data.questions import Question
+from zoo.files import digest_of, file_digest
+from zoo.plugins.errors import InputError, located
+from zoo.registry.datasets import Teacher
+
+YES_NO = {
+    **dict.fromkeys(["no", "n", "false", "f", "0", "0.0"], 0),
+    **dict.fromkeys(["yes", "y", "true", "t", "1", "1.0"], 1),
+}
+DEFAULT_FAMILY = "default"
+KEYS = {"id", "family", "state", "question", "label", "target", "teacher", "weight", "kl_only", "variants"}
+KEYS |= {"group", "tier", "images"}
+
+
+@dataclass(frozen=True)
+class Row:
+    """`gold`, `target` and `teacher` follow the order of `question.names`."""
+
+    id: str
+    state: Any
+    question: Question
+    gold: int
+    family: str = DEFAULT_FAMILY
+    group: str | None = None
+    tier: str | None = None
+    images: tuple[Path, ...] = ()
+    weight: float = 1.0
+    target: tuple[float, ...] | None = None
+    """A soft label, trained on in place of `gold`."""
+    teacher: tuple[float, ...] | None = None
+    teachers: tuple[Teacher, ...] = ()
+    """Models whose answers become `teacher` when a recipe needs them."""
+    kl_only: bool = False
+    """Its label is not used: it only holds the model to its base, and is never evaluated."""
+    variants: tuple[Any, ...] = ()
+    """Other wordings of the instructions."""
+
+    @cached_property
+    def image_digests(self) -> list[str]:
+        return [file_digest(path) for path in self.images]
+
+    @cached_property
+    def key(self) -> str:
+        """A hash of what is asked. Neither the label nor the order of a choice's options changes it."""
+        return digest_of([self.state, self.question.dump(), self.image_digests])
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of all that can affect training or scores. Key order counts, as a prompt shows it."""
+        shown = json.dumps([self.state, self.question.dump(), self.variants])
+        labels = [self.gold, self.target, self.teacher, self.weight, self.kl_only]
+        return digest_of([shown, self.image_digests, labels, self.family, self.group, self.tier])
+
+    def dump(self, folder: Path | None = None) -> dict[str, Any]:
+        """The row as JSON data, with image paths relative to `folder`."""
+        kind, names = self.question.type, self.question.names
+        label = bool(self.gold) if kind == "noul" else names[self.gold] if kind == "choice" else self.gold
+        optional = {
+            "group": self.group,
+            "tier": self.tier,
+            "images": [os.path.relpath(path, folder) if folder else str(path) for path in self.images],
+            "target": self.target and dict(zip(names, self.target, strict=True)),
+            "teacher": self.teacher and dict(zip(names, self.teacher, strict=True)),
+            "kl_only": self.kl_only,
+            "variants": list(self.variants),
+        }
+        return {
+            **{"id": self.id, "family": self.family, "state": self.state, "question": self.question.dump()},
+            **({} if self.kl_only else {"label": label}),
+            **({} if self.weight == 1 else {"weight": self.weight}),
+            **{key: value for key, value in optional.items() if value},
+        }
+
+
+def rows_digest(rows: Iterable[Row]) -> str:
+    return digest_of([row.digest for row in rows])
+
+
+def option_index(question: Question, label: Any) -> int:
+    """The option that a label names. Letter case and outer spaces count only where they tell options apart."""
+    names, text = question.names, str(label).strip().casefold()
+    if question.type == "noul":
+        if text in YES_NO:
+            return YES_NO[text]
+        raise InputError(f"label {label!r} is not yes or no (use true or false)")
+    if question.type == "choice":
+        if label in names:
+            return names.index(label)
+        matches = [index for index, name in enumerate(names) if name.strip().casefold() == text]
+        if len(matches) != 1:
+            raise InputError(f"label {label!r} is not one of the options: {', '.join(names[:12])}")
+        return matches[0]
+    by_index = {names.index(number)} if (number := text.removesuffix(".0")) in names else set()
+    by_text = {i for i, level in enumerate(question.criteria) if str(level).strip().casefold() == text}
+    matches = list(by_index | by_text if isinstance(label, str) else by_index)
+    if len(matches) > 1:
+        raise InputError(f"label {label!r} could be a level's text or its index; give the index as a number")
+    if not matches:
+        raise InputError(f"label {label!r} is not a level: give a whole number from 0 to {len(names) - 1}")
+    return matches[0]
+
+
+def is_amount(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 1e300
+
+
+def _distribution(question: Question, field: str, raw: Any) -> tuple[float, ...] | None:
+    if raw is None:
+        return None
+    values = raw
+    if isinstance(raw, dict):
+        values = [0.0] * len(question.names)
+        with located(f"`{field}`"):
+            for name, value in raw.items():
+                is_index = question.type == "score" and name in question.names
+                values[option_index(question, int(name) if is_index else name)] = value
+    is_list = isinstance(values, list) and len(values) == len(question.names) and all(map(is_amount, values))
+    if not is_list or abs(sum(values) - 1) > 0.02:
+        raise InputError(f"`{field}` must give a probability for each option, summing to 1; got {raw!r}")
+    return tuple(value / sum(values) for value in values)
+
+
+def _text(value: Any) -> str | None:
+    return None if value is None else str(value).strip() or None
+
+
+def parse_row(raw: dict[str, Any], folder: Path) -> Row:
+    """One row in the project's own format. Image paths are relative to `folder`."""
+    check_content(raw)
+    for key in ("state", "question"):
+        if raw.get(key) is None:
+            raise InputError(f"the row has no `{key}` (it has {', '.join(raw) or 'no keys'})")
+    if not isinstance(raw["state"], str | dict | list):
+        raise InputError(f"`state` must be text, an object or a list; got {raw['state']!r}")
+    question = Question.parse(raw["question"])
+    target = _distribution(question, "target", raw.get("target"))
+    kl_only, weight = raw.get("kl_only") or False, 1.0 if raw.get("weight") is None else raw["weight"]
+    images, variants = raw.get("images") or [], raw.get("variants") or []
+    if not is_amount(weight):
+        raise InputError(f"`weight` must be a number of 0 or more; got {weight!r}")
+    if not isinstance(kl_only, bool):
+        raise InputError(f"`kl_only` must be true or false; got {kl_only!r}")
+    if not isinstance(variants, list):
+        raise InputError(f"`variants` must be a list of instructions; got {variants!r}")
+    if raw.get("label") is not None:
+        gold = option_index(question, raw["label"])
+    elif target or kl_only:
+        gold = target.index(max(target)) if target else 0
+    else:
+        raise InputError(f"the row has no `label` (it has {', '.join(raw)})")
+    paths = tuple(folder / str(path) for path in (images if isinstance(images, list) else [images]))
+    for path in paths:
+        if not path.is_file():
+            raise InputError(f"the image {path} is missing")
+    return Row(
+        id=_text(raw.get("id")) or "",
+        state=raw["state"],
+        question=question,
+        gold=gold,
+        family=_text(raw.get("family")) or DEFAULT_FAMILY,
+        group=_text(raw.get("group")),
+        tier=(_text(raw.get("tier")) or "").lower() or None,
+        images=paths,
+        weight=float(weight),
+        target=target,
+        teacher=_distribution(question, "teacher", raw.get("teacher")),
+        kl_only=kl_only,
+        variants=tuple(variants),
+    )
+
+
+def _known_spelling(raw: dict[str, Any]) -> dict[str, Any]:
+    """`Label` and `label ` mean `label`; were they ignored, a `Group` would silently leak across splits."""
+    known = {key: key.strip().lower() for key in raw if key not in KEYS and key.strip().lower() in KEYS}
+    for key, usual in known.items():
+        if usual in raw:
+            raise InputError(f"both {key!r} and {usual!r} are given")
+    return {known.get(key, key): value for key, value in raw.items()} if known else raw
+
+
+def iter_rows(path: Path) -> Iterator[Row]:
+    """The rows of a file, in our format or any that `zoo.data.formats` knows."""
+    folder = path.absolute().parent
+    for where, raw in read_json_lines(path):
+        with located(where):
+            default_id = f"{path.name}:{where.rpartition(' ')[2]}"
+            rows = [
+                parse_row({**own, "id": default_id if own.get("id") is None else own["id"]}, folder)
+                for own in own_format(_known_spelling(raw), path)
+            ]
+        yield from rows
+
+
+def read_rows(path: Path) -> list[Row]:
+    if not (rows := list(iter_rows(path))):
+        raise InputError(f"{path} holds no labelled rows")
+    return rows
+
+
+def write_rows(path: Path, rows: Sequence[Row]) -> None:
+    write_json_lines(path, (row.dump(path.absolute().parent) for row in rows))

@@ -1,0 +1,141 @@
+"""From a base's name to exact files, and the plugin that reads them."""
+
+import json
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from pydantic import BaseModel
+
+from zoo.files import digest_of, file_digest, home, write_json
+from zoo.plugins import Base, InputError
+from zoo.plugins.errors import DamageError, located
+from zoo.plugins.manager import Plugin, claimant, plugin
+from zoo.registry import Registry
+from zoo.registry.schema import BaseEntry
+
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+COMMIT = re.compile(r"[0-9a-f]{40}")
+REVISIONS = "revisions.json"
+CHECKPOINT_ENDINGS = (".json", ".safetensors", ".bin", ".txt", ".model", ".jinja")
+
+
+class Pinned(BaseModel):
+    """Exact files and their plugin, as a package records them."""
+
+    name: str
+    source: str
+    revision: str | None = None
+    sha256: str | None = None
+    """Of a local folder's contents."""
+    plugin: str
+    options: dict[str, Any] = {}
+
+    def files(self) -> Base:
+        """The files, which for a local folder must still be the recorded ones."""
+        base = Base(self.source, self.revision, self.options)
+        if self.sha256 and folder_digest(Path(self.source)) != self.sha256:
+            raise DamageError(f"the files in {self.source} are not those that this model was trained on")
+        return base
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """All that a result computed from these files depends on."""
+        return {**self.model_dump(exclude={"name"}), "code": plugin(self.plugin).fingerprint}
+
+
+def folder_digest(folder: Path) -> str:
+    if not folder.is_dir():
+        raise InputError(f"the base's folder {folder} is missing")
+    files = [path for path in folder.iterdir() if path.suffix in CHECKPOINT_ENDINGS and path.is_file()]
+    return digest_of({path.name: file_digest(path) for path in files})
+
+
+def _recorded_revisions() -> dict[str, str]:
+    record = home() / REVISIONS
+    return json.loads(record.read_bytes()) if record.exists() else {}
+
+
+def known_revision(source: str, revision: str | None) -> str | None:
+    if revision and COMMIT.fullmatch(revision):
+        return revision
+    return _recorded_revisions().get(f"{source}@{revision or 'main'}")
+
+
+def pinned_revision(source: str, revision: str | None) -> str:
+    """The commit that a branch or tag named when it was first used here."""
+    if known := known_revision(source, revision):
+        return known
+    config = Base(source, revision).file("config.json")
+    if config is None:
+        raise InputError(f"{source} has no config.json")
+    home().mkdir(parents=True, exist_ok=True)
+    with FileLock(home() / "revisions.lock"):
+        # The Hub's cache names a snapshot's folder for its commit.
+        first_use = {f"{source}@{revision or 'main'}": config.parent.name}
+        write_json(home() / REVISIONS, first_use | _recorded_revisions())
+    return pinned_revision(source, revision)
+
+
+def pin(name: str, source: str, revision: str | None, reader: Plugin, options: dict[str, Any]) -> Pinned:
+    is_local = Path(source).is_absolute()
+    return Pinned(
+        name=name,
+        source=source,
+        revision=None if is_local else pinned_revision(source, revision),
+        sha256=folder_digest(Path(source)) if is_local else None,
+        plugin=reader.name,
+        options=options,
+    )
+
+
+@dataclass
+class NamedBase:
+    """A registry name, Hub id or folder. Only the properties that need them fetch any file."""
+
+    name: str
+    entry: BaseEntry
+
+    @classmethod
+    def find(cls, name: str, registry: Registry) -> "NamedBase":
+        entry = registry.bases.get(name)
+        if entry is None:
+            is_hub_id = HUB_ID.fullmatch(name) and not Path(name).exists()
+            entry = BaseEntry(
+                source=name if is_hub_id else str(registry.path_or_unknown("bases", name).resolve())
+            )
+            name = name if is_hub_id else Path(entry.source).name
+        same = next((e for e in registry.bases.values() if e.source == entry.source and e.plugin), None)
+        if entry.plugin is None and same:
+            inherited = {key: getattr(same, key) for key in ("plugin", "revision", "options", "shape")}
+            entry = entry.model_copy(update={k: v for k, v in inherited.items() if not getattr(entry, k)})
+        return cls(name, entry)
+
+    @cached_property
+    def plugin(self) -> Plugin:
+        if self.entry.plugin:
+            return plugin(self.entry.plugin)
+        return claimant(str(Base(self.entry.source, self.entry.revision).config.get("model_type")))
+
+    @cached_property
+    def options(self) -> dict[str, Any]:
+        with located(f"base {self.name!r}"):
+            return self.plugin.call("options", options=self.entry.options)
+
+    @property
+    def unpinned(self) -> Base:
+        """For hooks that read no weights."""
+        return Base(self.entry.source, self.entry.revision, self.options, shapes_only=True)
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether `pinned` is known without asking the Hub."""
+        source, revision = self.entry.source, self.entry.revision
+        return Path(source).is_absolute() or known_revision(source, revision) is not None
+
+    @cached_property
+    def pinned(self) -> Pinned:
+        return pin(self.name, self.entry.source, self.entry.revision, self.plugin, self.options)

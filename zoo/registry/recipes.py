@@ -1,0 +1,114 @@
+"""Recipes: training settings, in ordered stages."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+)
+
+from zoo.kinds import KINDS, Kind
+from zoo.registry.fields import Entry, Ref, Refs, validated
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+ARCHITECTURE = (
+    *("layout", "readout", "final_norm", "window", "head", "head_dim", "head_start"),
+    *("lora_rank", "lora_alpha", "init_seed"),
+)
+"""The keys that only a stage which starts from a base reads; a later one keeps its start's."""
+
+
+class Settings(Entry):
+    """Every key of a recipe. The defaults are those of `quick`."""
+
+    data: Refs = Field([], description="Datasets or files; `--data` and a bake-off's `train` replace them")
+    max_rows: PositiveInt | None = Field(None, description="Cap on training rows, after splitting")
+    epochs: PositiveFloat | None = Field(None, description="Passes over the rows; unset, more for fewer rows")
+    max_steps: PositiveInt | None = Field(
+        None, description="Exactly this many steps, repeating rows if need be"
+    )
+    rows_per_step: PositiveInt = Field(16, description="Rows in each optimiser step")
+    tokens_per_step: PositiveInt | None = Field(None, description="Size steps in tokens, not rows")
+
+    layers: PositiveInt | None = Field(
+        None, description="Keep this many layers, or all if the base has fewer"
+    )
+    layout: Literal["compact", "strands", "ptr14"] = Field("compact", description="How a prompt is written")
+    readout: Literal["auto", "last", "mean"] = Field("auto", description="`auto` asks the base's plugin")
+    final_norm: bool = Field(True, description="Read states after the torso's final norm")
+    window: PositiveInt | None = Field(None, description="Longest prompt, if shorter than the base's")
+    head: Literal["pointer", "bilinear"] = Field(
+        "pointer", description="How options are compared with the query"
+    )
+    head_dim: PositiveInt = Field(256, description="Width of the pointer head")
+    head_start: Literal["tied", "random"] = Field(
+        "tied", description="`tied` starts the head as a similarity"
+    )
+    head_dropout: Share = Field(0.0, description="Dropout on the head's inputs")
+    lora_rank: PositiveInt = Field(16, description="Rank of the adapter")
+    lora_alpha: PositiveFloat = Field(32, description="The update is scaled by alpha / rank")
+    lora_dropout: Share = Field(0.0, description="Dropout on the adapter's input")
+    init_seed: NonNegativeInt | None = Field(
+        None, description="Seeds the first weights; unset, the run's seed"
+    )
+    members: PositiveInt = Field(1, description="Train this many from one start and average them into a soup")
+
+    lr: PositiveFloat | None = Field(None, description="Peak rate of the adapter; unset, by the base's width")
+    head_lr: PositiveFloat | None = Field(None, description="Peak rate of the head; unset, `lr`")
+    weight_decay: NonNegativeFloat = Field(0.01, description="On the head's matrices only")
+    warmup: Share = Field(0.06, description="Share of steps before the cosine decay")
+    checkpointing: bool | None = Field(None, description="Recompute activations; unset, when memory needs it")
+
+    shuffle_options: bool = Field(True, description="Show yes/no and choice options in a new order each time")
+    reverse_levels: Share = Field(0.0, description="Chance that score levels are shown highest first")
+    ordinal_smoothing: Share = Field(0.0, description="Share of a score's target moved to its neighbours")
+    brier_weight: NonNegativeFloat = Field(0.0, description="Weight of the Brier term")
+    anchor_weight: NonNegativeFloat = Field(0.0, description="Weight of KL to the frozen base's own answer")
+    anchor_skip: list[Kind] = Field([], description="Question types that get no anchor")
+    kl_only_weight: NonNegativeFloat = Field(1.0, description="The anchor's weight on KL-only rows")
+    teacher_weight: NonNegativeFloat = Field(1.0, description="Weight of KL to the targets that rows carry")
+    teacher: Ref | None = Field(None, description="A file from `zoo teach`, or a model to label the rows")
+    teacher_types: list[Kind] = Field(list(KINDS), description="Question types that `teacher` is used for")
+    teacher_agree: bool = Field(False, description="Use `teacher` only where it agrees with the label")
+
+
+class Stage(Settings):
+    """Keys that a stage leaves out come from its recipe."""
+
+    name: str | None = None
+    start: Ref | None = Field(None, alias="from")
+    """`base`, or a model. Unset: the stage before, or the base for the first."""
+    recipe: str | None = None
+    """Stands for all the stages of another recipe, with this stage's keys over theirs."""
+
+
+class RecipeEntry(Settings):
+    description: str = ""
+    start: Ref | None = Field(None, alias="from")
+    stages: list[Stage] = []
+
+
+def _check_overrides(raw: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+    stages = {key: value for key, value in raw.items() if isinstance(value, dict)}
+    shared = {key: value for key, value in raw.items() if key not in stages}
+    checked = validated(Override, shared, context=info.context).dump()
+    return checked | {key: validated(Override, own, key, info.context).dump() for key, own in stages.items()}
+
+
+class Override(Settings):
+    start: Ref | None = Field(None, alias="from")
+
+
+Overrides = Annotated[dict[str, Any], AfterValidator(_check_overrides)]
+"""Recipe keys for every stage; a table under a stage's name holds keys for that stage alone."""
+
+
+def merge_overrides(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
+    both = {key: {**first[key], **value} for key, value in second.items() if isinstance(first.get(key), dict)}
+    return {**first, **second, **both}
