@@ -1,0 +1,1 @@
+"""The forward path: prompt layout, torso, readout, head, probabilities."""

@@ -1,0 +1,103 @@
+"""A loaded model, ready to answer."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from zoo.data.content import parse_json
+from zoo.data.questions import Request
+from zoo.hardware import token_budget
+from zoo.model.answers import Floats, Reply, Usage, answer, softmax
+from zoo.model.layouts import Asked
+from zoo.model.network import load_torso, read_states
+from zoo.model.prompts import Prompt, Prompter, batches
+from zoo.model.tokens import Tokens
+from zoo.model.weights import Weights
+from zoo.plugins import CheckError, Device, InputError
+from zoo.plugins.errors import located
+
+REQUESTS_AT_ONCE = 512
+
+
+class Decider:
+    """Threads may share one. No answer depends on what else is asked with it."""
+
+    def __init__(self, weights: Weights, device: Device, name: str = "unnamed") -> None:
+        self.name, self.spec, self.device = name, weights.spec, device
+        self.prompter = Prompter(self.spec.prompt, Tokens(weights.tokenizer_json))
+        self.torso = load_torso(self.spec.base, self.spec.layers, device, self.spec.final_norm)
+        if self.spec.prompt.order_free and not self.torso.packs:
+            raise CheckError(
+                f"{self.spec.base.name} fails its packing check here, and this model needs packing"
+            )
+        if weights.adapter:
+            weights.adapter.merge_into(self.torso.model)
+        self.head = weights.build_head().to(device.name)
+        self._lock = threading.Lock()
+
+    def __repr__(self) -> str:
+        return f"<Decider {self.name} on {self.spec.base.name}, {self.device.name}, {self.device.dtype}>"
+
+    def decide(self, state: Any, questions: Mapping[str, Any] | None = None, images: Any = None) -> Reply:
+        """Answer named questions about a state; by default, those that the model was trained on."""
+        return self.reply([self.prepare({"state": state, "questions": questions, "images": images})])[0]
+
+    def decide_many(self, requests: Iterable[Any]) -> list[Reply]:
+        """One reply for each request, in order. A bad request raises an error that gives its index."""
+        if isinstance(requests, Mapping | str):
+            raise InputError("`decide_many` takes a list of requests; use `decide` for one")
+        replies: list[Reply] = []
+        for chunk in chunks(enumerate(requests)):
+            prepared = []
+            for index, request in chunk:
+                with located(f"request {index}"):
+                    prepared.append(self.prepare(request))
+            replies += self.reply(prepared)
+        return replies
+
+    def prepare(self, raw: Any) -> tuple[Request, list[Prompt]]:
+        """Check and tokenise one request. Every refusal happens here."""
+        request = Request.parse(parse_json(raw) if isinstance(raw, str) else raw, self.spec.questions)
+        if request.images:
+            raise InputError(f"{self.name} is a text-only model, and cannot take images")
+        return request, self.prompter.prompts(request.state, [Asked(q) for q in request.questions.values()])
+
+    def reply(self, prepared: Sequence[tuple[Request, list[Prompt]]]) -> list[Reply]:
+        logits = iter(self.logits([prompt for _, prompts in prepared for prompt in prompts]))
+        replies = []
+        for request, prompts in prepared:
+            answers = {}
+            for name, question in request.questions.items():
+                probs = softmax(next(logits), self.spec.temperature(question.type, bool(request.images)))
+                answers[name] = answer(question, probs, self.spec.ordinal_smoothing)
+            usage = Usage(input_tokens=sum(map(len, prompts)), output_tokens=len(answers))
+            replies.append(Reply(model=self.name, answers=answers, usage=usage))
+        return replies
+
+    def logits(self, prompts: Sequence[Prompt], advance: Callable[[int], None] | None = None) -> list[Floats]:
+        """The logits of each question of each prompt, before any temperature."""
+        found: list[list[Floats]] = [[] for _ in prompts]
+        for indices in batches(prompts, token_budget(self.device)):
+            with self._lock, torch.inference_mode():
+                states = read_states(self.torso, [prompts[index] for index in indices])
+                padded = states.logits(self.head).cpu().numpy()
+            if not np.isfinite(padded).all():
+                raise CheckError(
+                    f"{self.name} gave NaN or infinity in {self.device.dtype} on {self.device.name}"
+                )
+            rows = (row[:count] for row, count in zip(padded, states.counts, strict=True))
+            for index in indices:
+                found[index] = list(islice(rows, len(prompts[index].reads)))
+            if advance:
+                advance(len(indices))
+        return [logits for of_prompt in found for logits in of_prompt]
+
+
+def chunks(items: Iterable[Any], size: int = REQUESTS_AT_ONCE) -> Iterator[list[Any]]:
+    remaining = iter(items)
+    while chunk := list(islice(remaining, size)):
+        yield chunk

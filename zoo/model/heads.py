@@ -1,0 +1,51 @@
+"""Heads: they score each option's state against its question's. They always run in fp32."""
+
+import torch
+from torch import nn
+
+from zoo.model.spec import HeadSpec
+
+
+class Head(nn.Module):
+    def __init__(self, spec: HeadSpec, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(spec.width)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, queries: torch.Tensor, options: torch.Tensor, owner: torch.Tensor) -> torch.Tensor:
+        """One logit for each option; `owner` gives the index of its query."""
+        return self.score(self.dropout(self.norm(queries)), self.dropout(self.norm(options)), owner)
+
+    def score(self, queries: torch.Tensor, options: torch.Tensor, owner: torch.Tensor) -> torch.Tensor:
+        raise NotImplementedError
+
+    def start_as_similarity(self) -> None:
+        """Begin by preferring the option most like the query, which a pretrained torso can already judge."""
+        raise NotImplementedError
+
+
+class PointerHead(Head):
+    def __init__(self, spec: HeadSpec, dropout: float = 0.0) -> None:
+        super().__init__(spec, dropout)
+        self.q, self.k = nn.Linear(spec.width, spec.dim), nn.Linear(spec.width, spec.dim)
+
+    def score(self, queries: torch.Tensor, options: torch.Tensor, owner: torch.Tensor) -> torch.Tensor:
+        return (self.q(queries)[owner] * self.k(options)).sum(-1) / self.q.out_features**0.5
+
+    def start_as_similarity(self) -> None:
+        self.k.load_state_dict(self.q.state_dict())
+
+
+class BilinearHead(Head):
+    def __init__(self, spec: HeadSpec, dropout: float = 0.0) -> None:
+        super().__init__(spec, dropout)
+        self.form = nn.Linear(spec.width, spec.width, bias=False)
+
+    def score(self, queries: torch.Tensor, options: torch.Tensor, owner: torch.Tensor) -> torch.Tensor:
+        return (self.form(queries)[owner] * options).sum(-1) / self.form.out_features**0.5
+
+    def start_as_similarity(self) -> None:
+        self.form.weight.data = torch.eye(self.form.out_features) / 3
+
+
+HEADS: dict[str, type[Head]] = {"pointer": PointerHead, "bilinear": BilinearHead}

@@ -1,0 +1,179 @@
+"""Prompt layouts: how a state and a question become tokens, and which tokens stand for what."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from zoo.data.questions import Question
+from zoo.model.spec import PromptSpec
+from zoo.model.tokens import Tokens
+from zoo.plugins.errors import InputError
+
+Span = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Asked:
+    """A question as it is shown: `order` lists its options' indices (None: the layout's own order)."""
+
+    question: Question
+    order: Sequence[int] | None = None
+
+
+@dataclass(frozen=True)
+class Written:
+    """A question's tokens. The spans are in the order shown; what follows the last one is the query."""
+
+    ids: list[int]
+    options: list[Span]
+
+
+def as_text(content: Any, indent: int | None = None) -> str:
+    if content is None or isinstance(content, str):
+        return (content or "").strip()
+    return json.dumps(content, ensure_ascii=False, indent=indent)
+
+
+def one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+class Layout(ABC):
+    can_be_order_free = False
+
+    def __init__(self, spec: PromptSpec, tokens: Tokens) -> None:
+        self.spec, self.tokens = spec, tokens
+
+    def opening(self) -> list[int]:
+        return self.spec.start_ids
+
+    @abstractmethod
+    def state(self, state: Any) -> list[int]: ...
+
+    @abstractmethod
+    def question(self, question: Question, order: Sequence[int]) -> Written: ...
+
+    def order(self, question: Question) -> Sequence[int]:
+        return range(len(question.names))
+
+    def _lines(self, before: str, lines: list[str], after: str) -> Written:
+        """Tokenise as one text. An option's span is the tokens that lie wholly inside its line."""
+        ids, offsets = self.tokens.with_offsets(before + "\n".join(lines) + after)
+        starts, stops = [start for start, _ in offsets], [stop for _, stop in offsets]
+        spans, start = [], len(before)
+        for line in lines:
+            span = bisect_left(starts, start), bisect_right(stops, start + len(line))
+            if span[0] >= span[1]:
+                raise InputError(f"the option {line!r} has no token of its own")
+            spans.append(span)
+            start += len(line) + 1
+        return Written(ids, spans)
+
+
+class Compact(Layout):
+    """No markup, and each piece tokenised alone, so that no piece can move another's tokens."""
+
+    can_be_order_free = True
+
+    def state(self, state: Any) -> list[int]:
+        if isinstance(state, dict):
+            state = "\n".join(f"{key}: {as_text(value)}" for key, value in state.items())
+        return self._piece(as_text(state))
+
+    def _piece(self, text: str) -> list[int]:
+        return self.tokens.ids(text) + (self.spec.end_ids or self.tokens.ids("\n"))
+
+    def order(self, question: Question) -> Sequence[int]:
+        """Choices are sorted, so their order in a request cannot matter even where they see each other."""
+        indices = range(len(question.names))
+        return sorted(indices, key=question.names.__getitem__) if question.type == "choice" else indices
+
+    def question(self, question: Question, order: Sequence[int]) -> Written:
+        ids, spans, texts = self._piece(as_text(question.instructions)), [], self._option_texts(question)
+        bullet = [] if self.spec.order_free else self.tokens.ids("\n-")
+        for index in order:
+            option = self.tokens.ids(" " + texts[index]) or self.tokens.ids("?")
+            ids += bullet + option
+            spans.append((len(ids) - len(option), len(ids)))
+        return Written(ids + self.tokens.ids("\nAnswer:") if self.spec.causal else ids, spans)
+
+    @staticmethod
+    def _option_texts(question: Question) -> list[str]:
+        descriptions = [one_line(as_text(text)) for text in question.descriptions]
+        if question.type == "score":
+            return descriptions
+        names = ["no", "yes"] if question.type == "noul" else [n.replace("_", " ") for n in question.names]
+        pairs = list(zip(names, descriptions, strict=True))
+        full = [f"{name}: {text}" if text else name for name, text in pairs]
+        short = [
+            text if question.type == "choice" and text and _words(name) <= _words(text) else whole
+            for (name, text), whole in zip(pairs, full, strict=True)
+        ]
+        return short if len(set(short)) == len(short) else full
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text.casefold())) or {text}
+
+
+class Strands(Layout):
+    """The prompt of Strands Decider, byte for byte."""
+
+    HEADERS = {  # noqa: RUF012
+        "noul": "Decide whether the statement is true of the state.",
+        "choice": "Select exactly one option.",
+        "score": "Rate the state against the ordered levels below (lowest first).",
+    }
+    NOUL_DEFAULTS = ("the statement does not hold for this state", "the statement holds for this state")
+
+    def state(self, state: Any) -> list[int]:
+        return self.tokens.ids(f"<state>\n{as_text(state, 2)}\n</state>\n")
+
+    @classmethod
+    def descriptions(cls, question: Question) -> list[str]:
+        given = question.descriptions
+        if question.type == "noul":
+            defaults = dict(zip(question.names, cls.NOUL_DEFAULTS, strict=True))
+            given = list({**defaults, **(question.criteria or {})}.values())
+        return [one_line(as_text(text, 2)) for text in given]
+
+    def question(self, question: Question, order: Sequence[int]) -> Written:
+        texts, names = self.descriptions(question), question.names
+        lines = [
+            f"{number}. {names[index]}" + (f" \u2014 {texts[index]}" if texts[index] else "")
+            for number, index in enumerate(order, 1)
+        ]
+        header = f'<question type="{question.type}">\n{self.HEADERS[question.type]}\n'
+        before = f"{header}{as_text(question.instructions, 2)}\n<options>\n"
+        written = self._lines(before, lines, "\n</options>\n</question>\n<answer>")
+        return Written(written.ids + self.spec.end_ids, written.options)
+
+
+class Ptr14(Layout):
+    """A chat turn that lists `[i] key: description`, answered by `Best answer: [`."""
+
+    def opening(self) -> list[int]:
+        # A chat template writes its own start token.
+        return self.tokens.trusted(self.spec.chat[0]) if self.spec.chat else self.spec.start_ids
+
+    def state(self, state: Any) -> list[int]:
+        return self.tokens.ids(f"State:\n{as_text(state)}\n\n")
+
+    def question(self, question: Question, order: Sequence[int]) -> Written:
+        texts = [one_line(as_text(text)) for text in question.descriptions]
+        lines = [
+            f"[{number}] {question.names[index]}" + (f": {texts[index]}" if texts[index] else "")
+            for number, index in enumerate(order, 1)
+        ]
+        written = self._lines(f"Question: {as_text(question.instructions)}\nOptions:\n", lines, "")
+        turn = self.tokens.trusted(self.spec.chat[1]) if self.spec.chat else self.tokens.ids("\n")
+        return Written(
+            written.ids + turn + self.tokens.ids("Best answer: [") + self.spec.end_ids, written.options
+        )
+
+
+LAYOUTS: dict[str, type[Layout]] = {"compact": Compact, "strands": Strands, "ptr14": Ptr14}

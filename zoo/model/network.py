@@ -1,0 +1,67 @@
+"""Prompts in, logits out: the torso, the readout and the head."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from zoo.hardware import DTYPES
+from zoo.model.prompts import Prompt
+from zoo.plugins import Base, Device, Torso
+from zoo.plugins.batch import Batch
+from zoo.plugins.manager import Plugin, plugin
+from zoo.registry.bases import Pinned
+
+ABSENT = -1e9
+"""The logit of an option that a question does not have."""
+
+
+def build_torso(reader: Plugin, base: Base, layers: int | None, dtype: torch.dtype) -> Torso:
+    cut = reader.call("truncate", base=base, layers=layers)
+    return reader.call("load", base=base, cut=cut, dtype=dtype)
+
+
+def load_torso(base: Pinned, layers: int | None, device: Device, final_norm: bool = True) -> Torso:
+    torso = build_torso(plugin(base.plugin), base.files(), layers, DTYPES[device.dtype])
+    torso.prepare(device.name)
+    if not final_norm:
+        torso.drop_final_norm()
+    return torso
+
+
+@dataclass(frozen=True)
+class States:
+    """What the head reads, in fp32: a row for each question, and a row for each option."""
+
+    queries: torch.Tensor
+    options: torch.Tensor
+    counts: list[int]
+
+    def logits(self, head: torch.nn.Module) -> torch.Tensor:
+        """Questions by options, padded with `ABSENT`."""
+        counts = torch.tensor(self.counts, device=self.queries.device)
+        present = torch.arange(max(self.counts), device=counts.device) < counts[:, None]
+        flat = head(self.queries, self.options, present.nonzero()[:, 0])
+        return flat.new_full(present.shape, ABSENT).masked_scatter(present, flat)
+
+
+def read_states(torso: Torso, prompts: Sequence[Prompt]) -> States:
+    """Encode the prompts together, and average the states of each span that is read."""
+    batch = Batch([prompt.tree for prompt in prompts])
+    placed = [
+        (read, start) for prompt, start in zip(prompts, batch.bounds, strict=False) for read in prompt.reads
+    ]
+    spans = np.array(
+        [(start + read.query[0], start + read.query[1]) for read, start in placed]
+        + [(start + first, start + stop) for read, start in placed for first, stop in read.options]
+    )
+    lengths = spans[:, 1] - spans[:, 0]
+    span_of_token = np.repeat(np.arange(len(spans)), lengths)
+    tokens = np.arange(lengths.sum()) + (spans[:, 1] - lengths.cumsum())[span_of_token]
+    positions, slots = np.unique(tokens, return_inverse=True)
+
+    states = torso.encode(batch, positions).float()[torso.tensor(slots)]
+    sums = states.new_zeros(len(spans), states.shape[1]).index_add(0, torso.tensor(span_of_token), states)
+    means = sums / torso.tensor(lengths)[:, None]
+    return States(means[: len(placed)], means[len(placed) :], [len(read.options) for read, _ in placed])

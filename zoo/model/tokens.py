@@ -1,0 +1,80 @@
+"""Tokenising users' text so that none of it becomes a control token."""
+
+import re
+from functools import lru_cache
+from typing import Any
+
+from tokenizers import Tokenizer
+
+MARKUP = re.compile(r"<.+>")
+UNKNOWN = ("<unk>", "[UNK]")
+CACHED_CHARACTERS = 2000
+
+Offsets = list[tuple[int, int]]
+
+
+class Tokens:
+    def __init__(self, tokenizer_json: str) -> None:
+        self.json = tokenizer_json
+        self._tokenizer = self._build()
+        self._tokenizer.encode_special_tokens = True
+        self._control = {
+            index
+            for index, token in self._tokenizer.get_added_tokens_decoder().items()
+            if (token.special or MARKUP.fullmatch(token.content)) and token.content not in UNKNOWN
+        }
+        self._remembered = lru_cache(maxsize=1 << 16)(self._ids)
+        self.trusted = lru_cache(self._trusted)
+
+    def _build(self) -> Any:
+        tokenizer = Tokenizer.from_str(self.json)
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        tokenizer.post_processor = None  # start ids are ours to add, and offsets must not be trimmed
+        return tokenizer
+
+    def ids(self, text: str) -> list[int]:
+        """The ids of plain text. The list may be shared, so do not change it."""
+        return self._remembered(text) if len(text) <= CACHED_CHARACTERS else self._ids(text)
+
+    def _ids(self, text: str) -> list[int]:
+        return self.with_offsets(text)[0]
+
+    def with_offsets(self, text: str) -> tuple[list[int], Offsets]:
+        """The ids of plain text, and the characters that each covers."""
+        encoded = self._tokenizer.encode(text, add_special_tokens=False)
+        if self._control.isdisjoint(encoded.ids):
+            return encoded.ids, encoded.offsets
+        # Some vocabularies hold their control tokens as ordinary pieces: spell those out.
+        ids, offsets = [], []
+        for token, (start, stop) in zip(encoded.ids, encoded.offsets, strict=True):
+            if token not in self._control:
+                ids.append(token)
+                offsets.append((start, stop))
+                continue
+            for index in range(start, stop):
+                letter = self._tokenizer.encode(text[index], add_special_tokens=False).ids
+                letter = [piece for piece in letter if piece not in self._control]
+                ids += letter
+                offsets += [(index, index + 1)] * len(letter)
+        return ids, offsets
+
+    def _trusted(self, text: str) -> list[int]:
+        """The ids of a template's own text, in which control tokens count."""
+        return self._build().encode(text, add_special_tokens=False).ids
+
+
+def chat_frame(tokenizer: Any, system: str | None = None) -> tuple[str, str] | None:
+    """What a transformers tokenizer's chat template writes around one user message, with thinking off."""
+    if not tokenizer.chat_template:
+        return None
+    slot = "\ue000"
+    messages = [{"role": "system", "content": system}] if system else []
+    text = tokenizer.apply_chat_template(
+        [*messages, {"role": "user", "content": slot}],
+        tokenize=False,
+        add_generation_prompt=True,
+        enable_thinking=False,
+    )
+    before, _, after = text.partition(slot)
+    return before, after

@@ -1,0 +1,69 @@
+"""A trained model, in memory and in a folder: all that it adds to its base."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from safetensors.torch import save_file
+
+from zoo.files import check_format, write_json
+from zoo.model.adapter import Adapter
+from zoo.model.heads import HEADS, Head
+from zoo.model.spec import PACKAGE_FORMAT, Spec
+from zoo.model.tensors import Tensors, check_fit, read_tensors
+from zoo.plugins.errors import InputError
+from zoo.registry.fields import validated
+
+MANIFEST, HEAD, TOKENIZER, ADAPTER = "zoo.json", "pointer.safetensors", "tokenizer.json", "adapter"
+
+
+@dataclass(frozen=True)
+class Weights:
+    spec: Spec
+    tokenizer_json: str
+    adapter: Adapter | None
+    """None if the base already holds the update."""
+    head: Tensors
+
+    def with_spec(self, **changes: Any) -> Self:
+        return replace(self, spec=self.spec.model_copy(update=changes))
+
+    def build_head(self, dropout: float = 0.0, where: Path | str = "the head") -> Head:
+        with torch.device("meta"):
+            head = HEADS[self.spec.head.kind](self.spec.head, dropout)
+        check_fit(head, self.head, where)
+        head.load_state_dict({name: value.float().clone() for name, value in self.head.items()}, assign=True)
+        return head.eval()
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / MANIFEST, self.spec.model_dump(mode="json"))
+        (folder / TOKENIZER).write_text(self.tokenizer_json, encoding="utf-8")
+        save_file(self.head, folder / HEAD)
+        if self.adapter:
+            self.adapter.save(folder / ADAPTER, self.spec.base.source)
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        spec = read_spec(folder)
+        adapter = None if spec.merged else Adapter.read(folder / ADAPTER)
+        weights = cls(
+            spec, (folder / TOKENIZER).read_text(encoding="utf-8"), adapter, read_tensors(folder / HEAD)
+        )
+        weights.build_head(where=folder / HEAD)
+        return weights
+
+
+def read_spec(folder: Path) -> Spec:
+    path = folder / MANIFEST
+    try:
+        raw = dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path}: {error}") from None
+    check_format(raw.get("format"), PACKAGE_FORMAT, path)
+    spec = validated(Spec, raw, str(path))
+    if spec.base.source.startswith("./"):  # a base that travels inside the package
+        inside = spec.base.model_copy(update={"source": str((folder / spec.base.source).resolve())})
+        spec = spec.model_copy(update={"base": inside})
+    return spec

@@ -1,0 +1,1 @@
+"""Stored models: the format, names, and loading."""

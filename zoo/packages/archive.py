@@ -1,0 +1,63 @@
+"""Copying a package out as a folder or a tar archive, and opening such an archive."""
+
+import shutil
+import tarfile
+from pathlib import Path
+
+from zoo.files import file_digest, replacing
+from zoo.packages.sums import SUMS, listed_files
+from zoo.plugins.errors import InputError
+from zoo.store import Step
+
+MAX_ARCHIVE_BYTES = 100 << 30
+MAX_ARCHIVE_FILES = 10_000
+
+
+def check_unused(out: Path) -> None:
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise InputError(f"{out} already exists; remove it, or choose another path")
+
+
+def export(folder: Path, out: Path) -> None:
+    """Write a package to `out`: an archive if that ends in `.tar`, else a folder."""
+    check_unused(out)
+    names = [*listed_files(folder), SUMS]
+    with replacing(out) as temporary:
+        if out.suffix == ".tar":
+            with tarfile.open(temporary, "w", dereference=True) as archive:
+                for name in names:
+                    archive.add(folder / name, f"{out.stem}/{name}", filter=_anonymous)
+        else:
+            for name in names:
+                (temporary / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(folder / name, temporary / name)
+
+
+def _anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    return member.replace(uid=0, gid=0, uname="", gname="", mtime=0, mode=0o644)
+
+
+def unpack(path: Path) -> Path:
+    """The folder of an archive's files. Only plain files and folders, all inside it, are accepted."""
+
+    def build(folder: Path) -> None:
+        try:
+            with tarfile.open(path) as archive:
+                size = 0
+                for count, member in enumerate(archive, 1):
+                    size += member.size
+                    if size > MAX_ARCHIVE_BYTES or count > MAX_ARCHIVE_FILES:
+                        limit = f"{MAX_ARCHIVE_BYTES >> 30} GB or {MAX_ARCHIVE_FILES:,} files"
+                        raise InputError(f"{path} holds more than the limit of {limit}")
+                    if not (member.isfile() or member.isdir()):
+                        raise InputError(
+                            f"{path}: {member.name} is a link or a device, which no package holds"
+                        )
+                    archive.extract(member, folder, filter="data")
+        except (tarfile.TarError, EOFError) as error:
+            raise InputError(f"{path} is not a usable tar archive: {str(error).splitlines()[0]}") from None
+
+    step = Step.of("unpacked", archive=file_digest(path))
+    step.run(build)
+    inside = [child for child in step.folder.iterdir() if not child.name.startswith(".")]
+    return inside[0] if len(inside) == 1 and inside[0].is_dir() else step.folder

@@ -1,0 +1,38 @@
+"""The model card."""
+
+import json
+from typing import Any
+
+from zoo.markdown import number, table, text
+from zoo.model.spec import Spec
+
+SCORES = ("n", "accuracy", "nll", "brier", "ece", "intelligence")
+
+
+def model_card(spec: Spec, record: dict[str, Any]) -> str:
+    metadata: dict[str, Any] = {"library_name": "decider-zoo", "tags": ["decision-model", "lora"]}
+    if spec.base.revision:
+        metadata["base_model"] = spec.base.source
+    facts = [
+        ["Base", spec.base.source if spec.base.revision else spec.base.name],
+        ["Revision", spec.base.revision or f"SHA-256 {spec.base.sha256}"],
+        ["Layers kept", spec.layers],
+        ["Layout", spec.prompt.layout + (", order-free" if spec.prompt.order_free else "")],
+        ["Context window", spec.prompt.window],
+        [
+            "Temperatures",
+            ", ".join(f"{kind} {value:.3f}" for kind, value in spec.temperatures.items()) or "1",
+        ],
+    ]
+    scores = [[split, *(number(own[name]) for name in SCORES)] for split, own in record["scores"].items()]
+    sections = [
+        "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in metadata.items()), "---"]),
+        f"# A decision model on {text(spec.base.name)}",
+        "It answers yes/no, choice and score questions about a state, with probabilities, in one pass.",
+        '```python\nimport zoo\n\nreply = zoo.load("path/to/this/package").decide(state, questions)\n```',
+        table(["Part", "Value"], facts),
+        table(["Rows", *SCORES], scores) if scores else "It has not been scored on held-out rows.",
+        "Probabilities are calibrated only for rows like its calibration rows. The base's licence applies. "
+        "`recipe.json` says how the model was made.",
+    ]
+    return "\n\n".join(sections) + "\n"

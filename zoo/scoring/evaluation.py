@@ -1,0 +1,49 @@
+"""`zoo eval`: the metrics of a model on a dataset."""
+
+from pathlib import Path
+from typing import Any
+
+from zoo.data.datasets import evaluation_rows, read_dataset
+from zoo.data.rows import Row
+from zoo.data.splits import apart_from
+from zoo.files import refuse_overwrite
+from zoo.packages.loading import Model, find_model
+from zoo.plugins import InputError
+from zoo.progress import say
+from zoo.registry import read_registry
+from zoo.scoring.metrics import check_rules, metrics
+from zoo.scoring.predictions import write_predictions
+
+
+def evaluate(
+    model: str | Path,
+    data: str | Path,
+    *,
+    rules: str = "v1.5-style",
+    predictions: str | Path | None = None,
+    include_trained: bool = False,
+    device: str | None = None,
+    precision: str = "auto",
+) -> dict[str, Any]:
+    """Score a dataset's test rows, or all the rows of a file. `overlap` counts those left out."""
+    check_rules(rules)
+    refuse_overwrite(predictions, data)
+    registry = read_registry()
+    rows = [row for row in evaluation_rows(read_dataset(str(data), registry)) if not row.kl_only]
+    found = find_model(model, registry)
+    kept = rows if include_trained else untrained_rows(rows, found, str(data))
+    answers = found.scorer(device, precision).predictions(kept)
+    if predictions:
+        write_predictions(Path(predictions), answers)
+    return {**metrics(answers, rules), "overlap": len(rows) - len(kept)}
+
+
+def untrained_rows(rows: list[Row], model: Model, source: str) -> list[Row]:
+    kept = apart_from(rows, model.seen)
+    if not kept:
+        raise InputError(f"{source} has no labelled rows besides those that {model.name} was trained on")
+    if len(kept) < len(rows):
+        say(
+            f"Left out {len(rows) - len(kept)} of {len(rows)} rows of {source}: they overlap with training rows"
+        )
+    return kept

@@ -1,0 +1,77 @@
+"""A model's answer to one labelled row, and files of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from zoo.data.content import read_json_lines, write_json_lines
+from zoo.data.rows import DEFAULT_FAMILY, Row, is_amount
+from zoo.data.splits import clusters
+from zoo.kinds import KINDS, Kind
+from zoo.plugins.errors import InputError, located, unknown
+
+TIER_WEIGHTS = {"easy": 0.1, "standard": 0.2, "judge": 0.3, "hard": 0.4}
+
+
+@dataclass(frozen=True)
+class Prediction:
+    id: str
+    kind: Kind
+    n: int
+    gold: int
+    probs: Sequence[float] | None
+    """None if the model refused the row."""
+    family: str = DEFAULT_FAMILY
+    tier: str | None = None
+    cluster: str | None = None
+
+
+def predictions_for(rows: Sequence[Row], probs: Sequence[Sequence[float] | None]) -> list[Prediction]:
+    return [
+        Prediction(
+            row.id, row.question.type, len(row.question.names), row.gold, own, row.family, row.tier, name
+        )
+        for row, own, name in zip(rows, probs, clusters(rows), strict=True)
+    ]
+
+
+def write_predictions(path: Path, predictions: Sequence[Prediction]) -> None:
+    write_json_lines(
+        path, ({k: v for k, v in vars(p).items() if v is not None or k == "probs"} for p in predictions)
+    )
+
+
+def read_predictions(path: Path) -> list[Prediction]:
+    predictions = []
+    for where, raw in read_json_lines(path):
+        with located(where):
+            predictions.append(_parse({key.strip().lower(): value for key, value in raw.items()}))
+    if not predictions:
+        raise InputError(f"{path} holds no predictions")
+    return predictions
+
+
+def _parse(raw: dict[str, Any]) -> Prediction:
+    for key in ("kind", "gold", "probs"):
+        if key not in raw:
+            raise InputError(f"the prediction has no `{key}`")
+    kind, gold, probs = str(raw["kind"]).strip().lower(), raw["gold"], raw["probs"]
+    if kind not in KINDS:
+        raise unknown("kind", str(raw["kind"]), KINDS)
+    if probs is not None:
+        if not isinstance(probs, list) or not all(map(is_amount, probs)) or abs(sum(probs) - 1) > 0.02:
+            raise InputError(
+                f"`probs` must be probabilities that sum to 1, or null for a refusal; got {probs!r:.80}"
+            )
+        if abs(sum(probs) - 1) > 0.001:
+            probs = [value / sum(probs) for value in probs]
+    n = raw.get("n", len(probs or ()))
+    if not is_amount(n) or n % 1 or n < 1 or (probs and n != len(probs)) or (kind == "noul" and n != 2):
+        raise InputError(f"`n` is {n!r}, which does not fit a {kind} with {len(probs or ())} probabilities")
+    if not is_amount(gold) or gold % 1 or gold >= n:
+        raise InputError(f"`gold` is {gold!r}; it must be an index from 0 to {n - 1}")
+    text = {key: str(raw[key]).strip() for key in ("family", "tier", "cluster") if raw.get(key) is not None}
+    if "tier" in text:
+        text["tier"] = text["tier"].lower()
+    return Prediction(str(raw.get("id", "")), kind, int(n), int(gold), probs, **text)

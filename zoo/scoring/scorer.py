@@ -1,0 +1,83 @@
+"""A model's logits on labelled rows, computed once and stored."""
+
+import json
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from zoo.data.questions import Request
+from zoo.data.rows import Row, rows_digest
+from zoo.files import write_json
+from zoo.model.answers import Floats, softmax
+from zoo.model.decider import Decider, chunks
+from zoo.model.weights import Weights
+from zoo.plugins import Device, WindowError
+from zoo.plugins.errors import located
+from zoo.progress import progress
+from zoo.scoring.predictions import Prediction, predictions_for
+from zoo.store import Step
+
+
+class Scorer:
+    """`key` names the weights. The torso is loaded only when something must be computed."""
+
+    def __init__(self, weights: Weights, key: str, device: Device, name: str) -> None:
+        self.weights, self.key, self.device, self.name = weights, key, device, name
+
+    @cached_property
+    def _loaded(self) -> Decider:
+        return Decider(self.weights, self.device, self.name)
+
+    @property
+    def decider(self) -> Decider:
+        self._loaded.spec = self.weights.spec  # temperatures may have been fitted since it was loaded
+        return self._loaded
+
+    def release(self) -> None:
+        vars(self).pop("_loaded", None)
+
+    def logits(self, rows: Sequence[Row], split: str = "rows") -> list[Floats | None]:
+        """Each row's logits, or None if it does not fit the window."""
+
+        def build(folder: Path) -> None:
+            decider = self.decider
+            with progress(f"{self.name}: scoring {split}", len(rows)) as advance:
+                found = row_logits(decider, rows, advance)
+            write_json(folder / "logits.json", [None if row is None else row.tolist() for row in found])
+
+        base = self.weights.spec.base.identity
+        step = Step.of("logits", model=self.key, base=base, rows=rows_digest(rows), dtype=self.device.dtype)
+        step.run(build)
+        stored = json.loads((step.folder / "logits.json").read_bytes())
+        return [None if row is None else np.array(row) for row in stored]
+
+    def predictions(self, rows: Sequence[Row], split: str = "rows") -> list[Prediction]:
+        temperature = self.weights.spec.temperature
+        probs = [
+            None
+            if logits is None
+            else softmax(logits, temperature(row.question.type, bool(row.images))).tolist()
+            for row, logits in zip(rows, self.logits(rows, split), strict=True)
+        ]
+        return predictions_for(rows, probs)
+
+
+def request_for(row: Row) -> Request:
+    return Request(row.state, {row.family: row.question}, row.images)
+
+
+def row_logits(decider: Decider, rows: Sequence[Row], advance: Callable[[int], None]) -> list[Floats | None]:
+    found: list[Floats | None] = [None] * len(rows)
+    for chunk in chunks(enumerate(rows)):
+        prompts = {}
+        for index, row in chunk:
+            try:
+                with located(f"row {row.id}"):
+                    prompts[index] = decider.prepare(request_for(row))[1][0]
+            except WindowError:
+                advance(1)
+        for index, logits in zip(prompts, decider.logits(list(prompts.values()), advance), strict=True):
+            found[index] = logits
+    return found
