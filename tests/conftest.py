@@ -1,0 +1,71 @@
+import os
+
+import pytest
+
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """Each test has a ZOO_HOME and a working folder of its own."""
+    monkeypatch.setenv("ZOO_HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """`checkpoint("gemma")` is the folder of that family's tiny checkpoint. Do not change its files."""
+    import tiny
+
+    root = tmp_path_factory.mktemp("checkpoints")
+    return lambda family: (
+        root / family if (root / family).exists() else tiny.write_checkpoint(root / family, family)
+    )
+
+
+@pytest.fixture(scope="session")
+def trained(checkpoint, tmp_path_factory):
+    """`trained("llama", layout="strands")` is a package folder, trained once on the toy rows. Do not change it."""
+    from support import toy_rows, write_lines
+
+    import zoo
+    from zoo.packages.loading import find_model
+
+    root, folders = tmp_path_factory.mktemp("trained"), {}
+
+    def package(family, seed=0, **settings):
+        key = (family, seed, *sorted(settings.items()))
+        if key not in folders:
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setenv("ZOO_HOME", str(root))
+                data, name = write_lines(root / "toy.jsonl", toy_rows(90)), f"model{len(folders)}"
+                settings = {"max_steps": 4, "rows_per_step": 6, "lr": 0.01, "head_dim": 16, **settings}
+                zoo.train(checkpoint(family), data, name, seed=seed, set=settings, precision="fp32")
+                folders[key] = find_model(name).folder
+        return folders[key]
+
+    return package
+
+
+@pytest.fixture
+def cli(capfd, monkeypatch):
+    """Runs the `zoo` command in this process, and gives its `code`, `out`, `err` and parsed `json`."""
+    from support import Outcome
+
+    from zoo.cli import main
+
+    def run(*arguments, code=0):
+        capfd.readouterr()
+        monkeypatch.setattr("sys.argv", ["zoo", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        outcome = Outcome(stop.value.code or 0, *capfd.readouterr())
+        assert outcome.code == code, outcome.err
+        return outcome
+
+    return run

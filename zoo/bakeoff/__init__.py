@@ -1,0 +1,1 @@
+"""The main job: arms, train, calibrate, select, test, package."""

@@ -1,0 +1,109 @@
+"""The dry run: what would be trained, for about how long, in about how much memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from zoo.bakeoff.plan import Plan
+from zoo.data.datasets import planned_rows, read_parts
+from zoo.data.rows import Row
+from zoo.data.splits import MAX_HELD_OUT_ROWS
+from zoo.files import digest_of
+from zoo.hardware import matmul_rate, token_budget
+from zoo.model.layouts import as_text
+from zoo.plugins import Device
+from zoo.training.course import Course
+from zoo.training.run import Run
+from zoo.training.schedule import total_draws
+from zoo.training.student import activation_bytes
+
+CHARACTERS_A_TOKEN = 4.2
+ASSUMED_TOKENS = 250
+"""In a row of a dataset that is not downloaded yet."""
+MARKUP_TOKENS = {"compact": 6, "strands": 75, "ptr14": 50}
+SHARE_OF_PEAK = {False: 0.55, True: 0.25}
+"""Of the matrix-product rate, on a CPU and on a GPU."""
+
+
+def _tokens_a_row(rows: Sequence[Row]) -> float:
+    some = rows[:: max(1, len(rows) // 1000)]
+    texts = (
+        as_text(part)
+        for row in some
+        for part in (row.state, row.question.instructions, row.question.criteria)
+    )
+    return sum(map(len, texts)) / len(some) / CHARACTERS_A_TOKEN
+
+
+def _cost(course: Course, counts: dict[str, int], tokens: float, device: Device) -> dict[str, Any]:
+    """For one seed. A frozen weight costs 2 FLOPs a token forward, and 2 more backward."""
+    shape, size = course.shape, 2 if device.dtype == "bf16" else 4
+    linear = shape.linear_parameters * course.layers / shape.layers
+    parameters = shape.parameters - shape.linear_parameters + linear
+    tokens += MARKUP_TOKENS[course.stages[0].settings.layout]
+    flops, steps = 2 * linear * tokens * sum(n for split, n in counts.items() if split != "train"), 0
+    for stage in course.stages:
+        settings = stage.settings
+        rows = min(counts["train"], settings.max_rows or counts["train"])
+        a_step = settings.tokens_per_step / tokens if settings.tokens_per_step else settings.rows_per_step
+        own_steps = settings.max_steps or -int(-total_draws(rows, settings) // a_step)
+        anchor = 2 * shape.linear_parameters if settings.anchor_weight else 0
+        flops += settings.members * own_steps * a_step * tokens * (4 * linear + anchor)
+        steps += settings.members * own_steps
+    activations = token_budget(device) * activation_bytes(2.4 * linear / shape.width, size)
+    return {
+        **{"rows": rows, "steps": steps, "parameters": int(parameters)},
+        "seconds_a_run": flops / matmul_rate(device) / SHARE_OF_PEAK[device.is_gpu],
+        "memory_bytes": int(parameters * size + activations + 2**30),
+    }
+
+
+def dry_run(plan: Plan, device: Device) -> dict[str, Any]:
+    warnings, to_fetch = plan.warnings(), planned_rows(plan.parts.get("train", []), plan.registry)
+    is_local = all(planned_rows(names, plan.registry) is None for names in plan.parts.values())
+    if is_local:
+        counts = {split: len(rows) for split, rows in plan.splits.parts.items() if rows}
+        tokens = _tokens_a_row(plan.splits.train or plan.splits.selection)
+    else:
+        held_out = plan.entry.held_out_rows or MAX_HELD_OUT_ROWS
+        splits = dict.fromkeys(["calibration", "selection", "test", *plan.parts])
+        counts = {
+            split: planned_rows(plan.parts.get(split, []), plan.registry) or held_out for split in splits
+        }
+        counts["train"] = to_fetch or len(read_parts({"train": plan.parts["train"]}, plan.registry)["train"])
+        tokens = ASSUMED_TOKENS
+        warnings.append(
+            "Some data is not downloaded yet: its rows are unchecked, and their number is nominal."
+        )
+
+    arms: dict[str, Any] = {}
+    for name, arm in plan.arms.items():
+        if not isinstance(arm, Course):
+            arms[name] = {"candidate": arm.reference, "seeds": [], "to_train": [], "seconds": 0.0}
+            continue
+        seeds, cost = plan.seeds(name), _cost(arm, counts, tokens, device)
+        can_be_stored = is_local and arm.base.is_pinned
+        to_train = [
+            s for s in seeds if not (can_be_stored and Run(arm, plan.splits, s, device, name).is_done)
+        ]
+        arms[name] = {
+            **{"base": arm.base.name, "layers": arm.layers, "recipe": arm.recipe, "overrides": arm.overrides},
+            **{
+                "seeds": seeds,
+                "to_train": to_train,
+                **cost,
+                "seconds": cost["seconds_a_run"] * len(to_train),
+            },
+        }
+        if cost["memory_bytes"] > device.memory:
+            warnings.append(f"{name} may not fit in the {device.memory / 2**30:.0f} GB of {device.name}.")
+    if any(stage.settings.teacher for course in plan.courses.values() for stage in course.stages):
+        warnings.append("The time does not include any labelling by a teacher.")
+    return {
+        **{"name": plan.name, "dry_run": True, "device": device.name, "dtype": device.dtype},
+        "rule": {**plan.entry.rule.model_dump(), "incumbent": plan.incumbent},
+        "rule_sha256": digest_of(plan.commitment) if is_local else None,
+        **{"rows": counts, "overlap": plan.splits.overlap if is_local else {}, "arms": arms},
+        "estimated_seconds": sum(arm["seconds"] for arm in arms.values()),
+        "estimated_memory_bytes": max(arm.get("memory_bytes", 0) for arm in arms.values()),
+        "warnings": warnings,
+    }

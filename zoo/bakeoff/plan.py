@@ -1,0 +1,134 @@
+"""Finding a bake-off, and checking all of it before any weight is read."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from zoo.bakeoff.rule import metric_and_rules
+from zoo.data.datasets import read_parts
+from zoo.data.rows import rows_digest
+from zoo.data.splits import Splits, make_splits
+from zoo.packages.loading import Model, find_model
+from zoo.plugins.errors import InputError, located
+from zoo.registry import Registry, read_layer, read_registry
+from zoo.registry.recipes import merge_overrides
+from zoo.registry.schema import BakeoffEntry
+from zoo.training.course import Course
+
+STARTER = "starter"
+
+
+@dataclass
+class Plan:
+    name: str
+    entry: BakeoffEntry
+    registry: Registry
+    arms: dict[str, Course | Model]
+
+    @classmethod
+    def find(cls, target: str | Path | None, name: str | None = None) -> "Plan":
+        """`target` is a registry name or a TOML file; `name` picks one of a file's several bake-offs."""
+        text = str(target or STARTER)
+        if not text.lower().endswith(".toml"):
+            registry = read_registry()
+            return cls.check(name or text, registry.get("bakeoffs", text), registry)
+        registry, inside = read_registry(Path(text)), list(read_layer(Path(text)).get("bakeoffs", {}))
+        if name not in inside and len(inside) != 1:
+            advice = (
+                f"pick one of {', '.join(inside)} with --name" if inside else "add a [bakeoffs.NAME] table"
+            )
+            raise InputError(f"{text} holds {len(inside)} bake-offs; {advice}")
+        return cls.check(
+            name or inside[0], registry.bakeoffs[name if name in inside else inside[0]], registry
+        )
+
+    @classmethod
+    def check(cls, name: str, entry: BakeoffEntry, registry: Registry) -> "Plan":
+        arms: dict[str, Course | Model] = {}
+        for arm_name, arm in entry.arms.items():
+            with located(f"bake-off {name!r}, arm {arm_name!r}"):
+                if arm.candidate:
+                    arms[arm_name] = find_model(arm.candidate, registry)
+                    continue
+                recipe, overrides = arm.recipe or entry.recipe, merge_overrides(entry.set, arm.set)
+                arms[arm_name] = Course.plan(
+                    str(arm.base), recipe, overrides, registry, arm.layers, bool(entry.train)
+                )
+        plan = cls(name, entry, registry, arms)
+        if not entry.train and len({tuple(course.data) for course in plan.courses.values()}) > 1:
+            raise InputError(f"bake-off {name!r}: its arms' recipes name different data; set `train`")
+        return plan
+
+    @property
+    def courses(self) -> dict[str, Course]:
+        return {name: arm for name, arm in self.arms.items() if isinstance(arm, Course)}
+
+    @property
+    def incumbent(self) -> str:
+        return self.entry.rule.incumbent or next(iter(self.arms))
+
+    @property
+    def rules(self) -> str:
+        return metric_and_rules(self.entry.rule)[1]
+
+    def seeds(self, arm: str) -> list[int]:
+        return (self.entry.arms[arm].seeds or self.entry.seeds) if arm in self.courses else []
+
+    @property
+    def parts(self) -> dict[str, Any]:
+        own = next((course.data for course in self.courses.values()), [])
+        return {**({"train": own} if own else {}), **self.entry.parts}
+
+    @cached_property
+    def splits(self) -> Splits:
+        """Rows that any existing model among the arms was trained on are evaluated for none of them."""
+        existing = [arm.start if isinstance(arm, Course) else arm for arm in self.arms.values()]
+        seen = {mark for model in existing if model for mark in model.seen}
+        needed = ("calibration", "selection", "test") if self.courses else ("selection", "test")
+        with located(f"bake-off {self.name!r}"):
+            given = read_parts(self.parts, self.registry)
+            if "train" not in given and (missing := [split for split in needed if split not in given]):
+                raise InputError(f"it needs `train` rows, or else `{missing[0]}` rows")
+            return make_splits(given, needed, self.entry.held_out_rows, seen)
+
+    @cached_property
+    def commitment(self) -> dict[str, Any]:
+        """What is fixed before training: the rule, the arms, the seeds and the data."""
+        arms = {
+            name: {"candidate": arm.digest}
+            if isinstance(arm, Model)
+            else {"base": arm.base.name, **arm.describe(), "seeds": self.seeds(name)}
+            for name, arm in self.arms.items()
+        }
+        data = {split: rows_digest(rows) for split, rows in self.splits.parts.items() if rows}
+        return {
+            "rule": {**self.entry.rule.model_dump(), "incumbent": self.incumbent},
+            "arms": arms,
+            "data": data,
+        }
+
+    def warnings(self) -> list[str]:
+        """Ways in which the comparison is weaker than it may look."""
+        found = []
+        rule, courses = self.entry.rule, self.courses
+        if (
+            rule.kind == "interval"
+            and len(self.arms) > 1
+            and any(len(self.seeds(arm)) == 1 for arm in courses)
+        ):
+            found.append("An arm with one seed cannot be part of a `better` verdict.")
+        amounts = {"max_rows", "epochs", "max_steps", "rows_per_step", "tokens_per_step", "members"}
+        seen = {
+            str([stage.settings.model_dump(include=amounts) for stage in c.stages]) for c in courses.values()
+        }
+        if len(seen) > 1:
+            found.append("The arms differ in their training rows or steps.")
+        if rule.metric in ("intelligence", "proxy"):
+            found.append("The rule reads Intelligence, which rewards over-confidence; compare NLL too.")
+        for name, arm in self.arms.items():
+            if isinstance(arm, Model) and not arm.seen:
+                found.append(
+                    f"What {name} was trained on is not known here, so its overlap cannot be checked."
+                )
+        return found

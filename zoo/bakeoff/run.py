@@ -1,0 +1,160 @@
+"""Running a bake-off. Test rows are scored only after the winner is fixed."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from zoo.bakeoff.baselines import commonest_class
+from zoo.bakeoff.entrants import Entrant, enter
+from zoo.bakeoff.estimate import dry_run as estimate
+from zoo.bakeoff.ledger import Ledger
+from zoo.bakeoff.plan import Plan
+from zoo.bakeoff.report import write_report
+from zoo.bakeoff.rule import Bootstrap, Standing, decide, metric_and_rules
+from zoo.bench.timing import latencies
+from zoo.hardware import choose_device
+from zoo.packages.shelf import give_name, reference
+from zoo.plugins import CheckError, Device, InputError, ZooError
+from zoo.progress import say
+from zoo.registry.schema import check_name
+from zoo.scoring.metrics import capability_range, metrics
+
+EVALUATED = ("selection", "test", "unseen")
+AVERAGED = ("accuracy", "nll", "brier", "ece", "intelligence", "capability", "coverage")
+
+
+def run_bakeoff(
+    target: str | Path | None = None,
+    *,
+    name: str | None = None,
+    dry_run: bool = False,
+    replace: bool = False,
+    device: str | None = None,
+    precision: str = "auto",
+) -> dict[str, Any]:
+    """Run a bake-off from the registry or a TOML file; with no target, the starter."""
+    plan, chosen = Plan.find(target, name and check_name(name)), choose_device(device, precision)
+    return estimate(plan, chosen) if dry_run else run_plan(plan, chosen, replace)
+
+
+def run_plan(plan: Plan, device: Device, replace: bool) -> dict[str, Any]:
+    splits, rule = plan.splits, plan.entry.rule
+    splits.report_overlap()
+    ledger = Ledger(plan.name, plan.commitment)
+    fixed = ledger.fix()
+    say(f"Bake-off {plan.name} on {device.name} in {device.dtype}; rule {ledger.sha256[:12]} is logged")
+
+    entrants, failed = _enter_all(plan, device)
+    ledger.log("scored")
+    latency = latencies({arm: runs[0].scorer.decider for arm, runs in entrants.items()}, splits.selection)
+    standings = {
+        arm: Standing(
+            [{**run.scores["selection"], "latency": latency[arm]} for run in runs], arm not in plan.courses
+        )
+        for arm, runs in entrants.items()
+    }
+    intervals = _intervals(plan, entrants, "selection")
+    decision = decide(rule, plan.incumbent, standings, intervals)
+
+    for run in (run for runs in entrants.values() for run in runs):
+        run.score("test", splits.test, plan.rules)
+        run.score("unseen", splits.unseen, plan.rules)
+        run.package()
+        run.scorer.release()
+    on_test = _intervals(plan, entrants, "test")
+    arms = {
+        arm: _arm_result(plan, arm, runs)
+        | {"latency_ms": latency[arm], "bars": standings[arm].bars(rule)}
+        | {"vs_incumbent": intervals.get(arm), "test_vs_incumbent": on_test.get(arm)}
+        for arm, runs in entrants.items()
+    }
+    missing = f" Missing, because they failed: {', '.join(failed)}." if failed else ""
+    result: dict[str, Any] = {
+        **{"name": plan.name, "winner": decision.winner, "verdict": decision.verdict},
+        **{"summary": decision.reason + missing, "candidate": None, "packaged": None},
+        **{
+            "rule": plan.commitment["rule"],
+            **fixed,
+            "metric": metric_and_rules(rule)[0],
+            "rules": plan.rules,
+        },
+        **{"device": device.name, "dtype": device.dtype, "overlap": splits.overlap},
+        "rows": {split: len(rows) for split, rows in splits.parts.items() if rows},
+        **{"arms": arms, "failed": failed, "baselines": _baselines(plan), "warnings": plan.warnings()},
+    }
+    if decision.winner:
+        median = standings[decision.winner].median_run(result["metric"])
+        result["packaged"] = arms[decision.winner]["runs"][median]
+        _name_winner(result, entrants[decision.winner][median].digest, replace)
+    result["report"] = str(write_report(result))
+    return result
+
+
+def _enter_all(plan: Plan, device: Device) -> tuple[dict[str, list[Entrant]], dict[str, str]]:
+    """An arm that fails does not stop the others."""
+    entrants, errors = {}, {}
+    for arm in plan.arms:
+        try:
+            entrants[arm] = enter(plan, arm, device)
+        except (ZooError, RuntimeError, MemoryError) as error:
+            say(f"{arm} failed: {error}")
+            errors[arm] = error.with_traceback(None)
+    if not entrants:
+        kind = InputError if all(isinstance(error, InputError) for error in errors.values()) else CheckError
+        raise kind("every arm failed. " + " ".join(f"{arm}: {error}." for arm, error in errors.items()))
+    return entrants, {arm: str(error) for arm, error in errors.items()}
+
+
+def _intervals(plan: Plan, entrants: dict[str, list[Entrant]], split: str) -> dict[str, Any]:
+    if plan.incumbent not in entrants:
+        return {}
+    standings = {arm: Standing([run.scores[split] for run in runs]) for arm, runs in entrants.items()}
+    bootstrap = Bootstrap(
+        {arm: [r.predictions[split] for r in runs] for arm, runs in entrants.items()}, plan.entry.rule
+    )
+    challengers = [arm for arm in entrants if arm != plan.incumbent]
+    intervals = {
+        arm: bootstrap.compare(standings, arm, plan.incumbent, len(plan.arms) - 1) for arm in challengers
+    }
+    return {plan.incumbent: {"delta": 0.0, "low": 0.0, "high": 0.0}, **intervals}
+
+
+def _arm_result(plan: Plan, arm: str, runs: list[Entrant]) -> dict[str, Any]:
+    spec, course = runs[0].scorer.weights.spec, plan.courses.get(arm)
+    means: dict[str, dict[str, Any]] = {}
+    for split in runs[0].scores:
+        standing = Standing([run.scores[split] for run in runs])
+        means[split] = {name: None if np.isnan(mean := standing.mean(name)) else mean for name in AVERAGED}
+    result = {
+        **{"base": spec.base.name, "layers": spec.layers, "recipe": course and course.recipe},
+        "overrides": plan.entry.arms[arm].set,
+        **{"mean": means, "runs": [run.result(f"{plan.name}.{arm}") for run in runs]},
+    }
+    if "unseen" in means:
+        test, unseen = means["test"], means["unseen"]
+        result["unseen_drop"] = {
+            name: test[name] - unseen[name]
+            for name in ("accuracy", "intelligence")
+            if None not in (test[name], unseen[name])
+        }
+        if "intelligence" in result["unseen_drop"]:
+            result["capability_range"] = list(capability_range(test["intelligence"], unseen["intelligence"]))
+    return result
+
+
+def _baselines(plan: Plan) -> dict[str, Any]:
+    parts = plan.splits.parts
+    answers = {split: commonest_class(parts["train"], parts[split]) for split in EVALUATED if parts[split]}
+    return {"commonest": {split: metrics(own, plan.rules) for split, own in answers.items()}}
+
+
+def _name_winner(result: dict[str, Any], digest: str, replace: bool) -> None:
+    """If the name is another model's, it stays so, and the winner is loaded by its digest."""
+    name = result["name"]
+    try:
+        give_name(name, digest, replace, f"{result['winner']}, the winner of the bake-off {name}")
+        result["candidate"] = name
+    except InputError as error:
+        result["candidate"] = reference(name, digest)
+        result["warnings"].append(f"The winner is packaged as {result['candidate']}, but {error}.")

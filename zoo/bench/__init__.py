@@ -1,0 +1,1 @@
+"""Speed measurements, beside the peer where it is installed."""

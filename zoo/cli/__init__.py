@@ -1,0 +1,33 @@
+"""The `zoo` command: a thin skin. Commands import what they need when they run, so help stays quick."""
+
+import os
+import sys
+
+import typer
+
+from zoo.cli import data, models, registry, training
+from zoo.plugins.errors import ZooError
+from zoo.progress import say
+
+app = typer.Typer(
+    help="Train decision models on any base, compare them fairly, and load them by name.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for commands in (training, models, registry):
+    app.add_typer(commands.app)
+app.add_typer(data.app, name="data")
+app.add_typer(registry.plugin_app, name="plugin")
+
+
+def main() -> None:
+    try:
+        app(prog_name="zoo")
+    except ZooError as error:
+        say(f"error: {error}")
+        sys.exit(error.exit_code)
+    except OSError as error:
+        place = f"{os.fsdecode(error.filename)}: " if error.filename else ""
+        say(f"error: {place}{error.strerror or error}")
+        sys.exit(2 if isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError) else 1)

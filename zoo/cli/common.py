@@ -1,0 +1,75 @@
+"""Options and output that the commands share."""
+
+import json
+import sys
+import tomllib
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import redirect_stdout
+from typing import Annotated, Any
+
+import typer
+
+from zoo.markdown import number
+from zoo.plugins.errors import InputError
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
+DeviceOption = Annotated[
+    str | None, typer.Option(help="cpu, cuda, cuda:1, ... By default, a GPU if there is one.")
+]
+Precision = Annotated[str, typer.Option(help="auto, fp32 or bf16.")]
+Replace = Annotated[bool, typer.Option("--replace", help="Take the name from the model that has it.")]
+RulesOption = Annotated[str, typer.Option(help="v1.5-style, v1.5, v1.6 or proxy.")]
+ModelArgument = Annotated[
+    str, typer.Argument(help="A registry name, a package folder or archive, or a Hub id.")
+]
+DataArgument = Annotated[str, typer.Argument(help="A registry name, a file, or a folder of splits.")]
+NameOption = Annotated[str, typer.Option(help="The name to load the new model by.")]
+
+
+def emit(work: Callable[[], Any], as_json: bool, show: Callable[[Any], None]) -> Any:
+    """Do the work and print its result. Whatever a library prints meanwhile goes to standard error."""
+    with redirect_stdout(sys.stderr):
+        result = work()
+    if as_json:
+        print(json.dumps(result, indent=2, allow_nan=False))
+    else:
+        show(result)
+    return result
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Plain columns: no cell is ever cut short, or read as markup."""
+    lines = [list(header), *([" ".join(str(cell).split()) for cell in row] for row in rows)]
+    widths = [max(len(line[column]) for line in lines) for column in range(len(header))]
+    for index, line in enumerate(lines):
+        cells = (cell.ljust(width) for cell, width in zip(line, widths, strict=True))
+        typer.secho("  ".join(cells).rstrip(), bold=index == 0)
+
+
+def print_scores(title: str, named: dict[str, dict[str, Any]]) -> None:
+    keys = ("n", "coverage", "accuracy", "nll", "brier", "ece", "intelligence", "band")
+    print_table([title, *keys], ([name, *(number(own[key]) for key in keys)] for name, own in named.items()))
+
+
+def print_metrics(result: dict[str, Any]) -> None:
+    families = result["by_family"] if len(result["by_family"]) > 1 else {}
+    print_scores("family", {**families, "(all)": result})
+    competence = ", ".join(f"{kind} {value:.1f}" for kind, value in result["competence"].items())
+    print(f"\nRules {result['rules']}. Competence: {competence}.")
+    print(f"Capability, an estimate: {number(result['capability'], 1)}.")
+
+
+def parse_settings(pairs: Sequence[str] | None) -> dict[str, Any]:
+    """`KEY=VALUE` or `STAGE.KEY=VALUE`. A value is TOML, or else plain text."""
+    settings: dict[str, Any] = {}
+    for pair in pairs or ():
+        path, equals, text = (part.strip() for part in pair.partition("="))
+        if not equals:
+            raise InputError(f"--set takes KEY=VALUE; got {pair!r}")
+        try:
+            value = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            value = text
+        stage, _, key = path.rpartition(".")
+        (settings.setdefault(stage, {}) if stage else settings)[key] = value
+    return settings

@@ -1,0 +1,74 @@
+"""What `zoo show` says of a name."""
+
+import json
+from typing import Any
+
+from zoo.packages.loading import find_model
+from zoo.plugins.errors import InputError, unknown
+from zoo.registry import Registry, read_registry
+from zoo.registry.bases import NamedBase
+from zoo.registry.schema import ENTRY_TYPES
+from zoo.training.stages import resolve_recipe
+
+OPTION_ORDER = {
+    True: "order-free: options are hidden from each other, so their order cannot matter",
+    False: "not order-free: options see each other, so training shuffles them, and choices are sorted when answering",
+    None: "order-free if the torso passes its packing check when loaded; otherwise training shuffles the options",
+}
+
+
+def describe(name: str) -> dict[str, Any]:
+    """A name that several kinds share shows the last of them, so a bake-off's name shows its winner."""
+    registry = read_registry()
+    wanted, _, bare = name.rpartition("/")
+    kinds = [kind for kind in ENTRY_TYPES if bare in getattr(registry, kind) and wanted in ("", kind)]
+    if not kinds:
+        if "@" in name:
+            return {"kind": "candidates", "name": name, **_candidate(name, registry)}
+        raise unknown("name", name, {known for _, known in registry.origins})
+    kind = kinds[-1]
+    shown = {"kind": kind, "name": bare, "file": str(registry.origins[kind, bare])}
+    shown |= registry.get(kind, bare).dump()
+    if kind == "bases":
+        shown |= _base(bare, registry)
+    elif kind == "recipes":
+        stages = resolve_recipe(bare, registry, {})
+        shown["stages"] = [{"name": s.name, "from": s.start, **s.settings.model_dump()} for s in stages]
+    elif kind == "candidates" and shown["source"].startswith("/"):
+        shown |= _candidate(bare, registry)
+    return shown | ({"see_also": [f"{other}/{bare}" for other in kinds[:-1]]} if kinds[:-1] else {})
+
+
+def _base(name: str, registry: Registry) -> dict[str, Any]:
+    base = NamedBase.find(name, registry)
+    try:
+        readout = base.plugin.call("readout", base=base.unpinned)
+    except InputError as error:
+        return {"problem": str(error)}
+    return {
+        "plugin": base.plugin.name,
+        "order_free": readout.order_free,
+        "option_order": OPTION_ORDER[readout.order_free],
+    }
+
+
+def _candidate(name: str, registry: Registry) -> dict[str, Any]:
+    model = find_model(name, registry)
+    spec, record = json.loads((model.folder / "zoo.json").read_bytes()), model.record
+    scores = {
+        split: {k: v for k, v in own.items() if k != "by_family"} for split, own in record["scores"].items()
+    }
+    order_free = spec["prompt"]["order_free"]
+    order = (
+        OPTION_ORDER[order_free]
+        if spec["prompt"]["layout"] == "compact"
+        else "not order-free: shown as given"
+    )
+    return {"digest": model.digest, "order_free": order_free, "option_order": order, **spec, "scores": scores}
+
+
+def without_none(value: Any) -> Any:
+    """TOML has no null."""
+    if isinstance(value, dict):
+        return {key: "" if item is None else without_none(item) for key, item in value.items()}
+    return [without_none(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,124 @@
+"""Commands that use a model."""
+
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, Annotated, Any
+
+import typer
+
+from zoo.cli.common import (
+    AsJson,
+    DataArgument,
+    DeviceOption,
+    ModelArgument,
+    Precision,
+    RulesOption,
+    emit,
+    print_metrics,
+)
+from zoo.plugins.errors import CheckError, DamageError, InputError
+
+app = typer.Typer()
+
+
+@app.command()
+def decide(
+    model: ModelArgument,
+    file: Annotated[
+        Path | None, typer.Argument(help="Requests, one a line. By default, standard input.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="Write here, not to standard output.")] = None,
+    device: DeviceOption = None,
+    precision: Precision = "auto",
+) -> None:
+    """Answer JSON Lines requests: one response a line, in order. A bad request gets an `error` line."""
+    from zoo import load
+    from zoo.data.content import open_binary
+    from zoo.files import refuse_overwrite, replacing
+    from zoo.model.streaming import answer_lines
+
+    refuse_overwrite(out, file)
+    with ExitStack() as stack:
+        if file and str(file) != "-":
+            source, name = stack.enter_context(open_binary(file)), str(file)
+        else:  # a reader of its own, since a thread may still be waiting on it when Python exits
+            source, name = open(sys.stdin.fileno(), "rb", closefd=False), "standard input"  # noqa: SIM115
+        decider = load(model, device=device, precision=precision)
+        sink: IO[bytes] = sys.stdout.buffer
+        if out:
+            sink = stack.enter_context(stack.enter_context(replacing(out)).open("wb"))
+        refused = answer_lines(decider, source, name, sink)
+    if refused:
+        raise InputError(f"{refused} requests were refused; all others were answered")
+
+
+@app.command("eval")
+def evaluate(
+    model: ModelArgument,
+    data: DataArgument,
+    rules: RulesOption = "v1.5-style",
+    predictions: Annotated[Path | None, typer.Option(help="Save each row's probabilities here.")] = None,
+    include_trained: Annotated[
+        bool, typer.Option("--include-trained", help="Count rows that it trained on.")
+    ] = False,
+    device: DeviceOption = None,
+    precision: Precision = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Measure a model on labelled rows."""
+    from zoo import evaluate
+
+    options: dict[str, Any] = {"rules": rules, "predictions": predictions, "include_trained": include_trained}
+    emit(lambda: evaluate(model, data, device=device, precision=precision, **options), as_json, print_metrics)
+
+
+@app.command()
+def metrics(predictions: Path, rules: RulesOption = "v1.5-style", as_json: AsJson = False) -> None:
+    """Measure saved predictions, with no model."""
+    from zoo.scoring.metrics import metrics
+    from zoo.scoring.predictions import read_predictions
+
+    emit(lambda: metrics(read_predictions(predictions), rules), as_json, print_metrics)
+
+
+@app.command()
+def pack(
+    model: ModelArgument,
+    out: Annotated[Path, typer.Option(help="An archive if it ends in .tar, else a folder.")],
+    as_json: AsJson = False,
+) -> None:
+    """Copy a model out as a package."""
+    from zoo.packages.archive import export
+    from zoo.packages.loading import find_model
+
+    def work() -> dict[str, Any]:
+        found = find_model(model)
+        export(found.folder, out)
+        return {"candidate": found.reference, "path": str(out)}
+
+    emit(work, as_json, lambda result: print("Wrote {candidate} to {path}".format(**result)))
+
+
+@app.command()
+def verify(
+    model: ModelArgument, device: DeviceOption = None, precision: Precision = "auto", as_json: AsJson = False
+) -> None:
+    """Check a package's sums, and replay its stored requests."""
+    from zoo.packages.loading import find_model
+    from zoo.packages.probes import replay_probes
+
+    def work() -> dict[str, Any]:
+        try:
+            found = find_model(model)
+            return {
+                "candidate": found.reference,
+                **replay_probes(found.folder, found.scorer(device, precision).decider),
+            }
+        except DamageError as error:
+            raise CheckError(str(error)) from None
+
+    summary = (
+        "{candidate} is whole: its sums match, and {probes} probes agree within {largest_difference:.1g}"
+    )
+    emit(work, as_json, lambda result: print(summary.format(**result)))

@@ -1,0 +1,1 @@
+"""Recipes at work: stages, the one training loop, teachers, temperatures and soups."""

@@ -1,0 +1,153 @@
+"""A frozen language model's own answers, read from its next-token logits: the anchor, and teachers."""
+
+import json
+import string
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from zoo.data.rows import Row
+from zoo.files import digest_of
+from zoo.hardware import token_budget
+from zoo.model.answers import Floats, softmax
+from zoo.model.layouts import Strands, as_text
+from zoo.model.network import load_torso, read_states
+from zoo.model.prompts import Prompt, Read, batches
+from zoo.model.spec import PromptSpec
+from zoo.model.tokens import Tokens, chat_frame
+from zoo.plugins import Device, InputError, Torso
+from zoo.plugins.batch import Tree
+from zoo.progress import progress
+from zoo.registry.bases import Pinned
+from zoo.store import RowCache, Step
+from zoo.training.schedule import Draw
+
+DIGITS = "123456789"
+LETTERS = string.ascii_uppercase[:16]
+TEACHER_WINDOW = 4096
+TEACHER_SYSTEM = (
+    "Apply the supplied criterion to the supplied evidence. Choose exactly one listed option. "
+    "Respond with only its uppercase letter, with no explanation or reasoning."
+)
+
+
+@dataclass(frozen=True)
+class Query:
+    """`key` names the prompt; `order` gives the option that each mark stands for."""
+
+    key: str
+    order: Sequence[int]
+    ids: Callable[[], list[int]]
+
+
+class Frozen:
+    """A whole base with no adapter. It is loaded only if some answer is not stored yet."""
+
+    def __init__(self, base: Pinned, device: Device) -> None:
+        self.base, self.device = base, device
+
+    @cached_property
+    def torso(self) -> Torso:
+        return load_torso(self.base, None, self.device)
+
+    @cached_property
+    def tokens(self) -> Tokens:
+        return Tokens(self.torso.tokenizer.backend_tokenizer.to_str())
+
+    @cached_property
+    def _strands(self) -> Strands:
+        spec = PromptSpec(
+            **{"layout": "strands", "query": "last", "option": "last", "causal": True, "order_free": False},
+            **{"window": self.torso.window, "start_ids": self.torso.start_ids, "end_ids": []},
+        )
+        return Strands(spec, self.tokens)
+
+    @cached_property
+    def _teacher_frame(self) -> tuple[list[int], list[int]]:
+        if frame := chat_frame(self.torso.tokenizer, TEACHER_SYSTEM):
+            return self.tokens.trusted(frame[0]), self.tokens.trusted(frame[1])
+        return self.torso.start_ids + self.tokens.ids(f"{TEACHER_SYSTEM}\n\n"), self.tokens.ids(
+            "\n\nAnswer:\n"
+        )
+
+    def anchors(self, draws: Sequence[Draw]) -> list[Floats | None]:
+        """The answer to each numbered prompt, with the options in the order that the student sees."""
+
+        def query(draw: Draw) -> Query:
+            state, question = draw.row.state, draw.asked.question
+            order = draw.asked.order or range(len(question.names))
+            shown = [[question.names[index], Strands.descriptions(question)[index]] for index in order]
+            key = digest_of([as_text(state, 2), question.type, as_text(question.instructions, 2), shown])
+
+            def ids() -> list[int]:
+                layout = self._strands
+                return layout.opening() + layout.state(state) + layout.question(question, order).ids
+
+            return Query(key, order, ids)
+
+        return self._answers("anchor", [query(draw) for draw in draws], DIGITS, None)
+
+    def teach(self, rows: Sequence[Row]) -> list[Floats | None]:
+        """The answer to each row as a lettered question in a chat. None past 16 options or 4,096 tokens."""
+
+        def query(row: Row) -> Query:
+            question = row.question
+            names, texts = question.names, Strands.descriptions(question)
+            # Yes comes first. Choices are sorted, so that their order in a file changes nothing.
+            order = [1, 0] if question.type == "noul" else list(range(len(names)))
+            if question.type == "choice":
+                order.sort(key=names.__getitem__)
+            options = [
+                {"letter": letter, "description": f"{names[index]}: {texts[index] or names[index]}"}
+                for letter, index in zip(LETTERS, order, strict=False)
+            ]
+            fields = {"evidence": row.state, "criterion": question.instructions, "options": options}
+            message = json.dumps(fields, ensure_ascii=False)
+
+            def ids() -> list[int]:
+                return self._teacher_frame[0] + self.tokens.ids(message) + self._teacher_frame[1]
+
+            return Query(digest_of([message, len(order)]), order, ids)
+
+        return self._answers("teacher", [query(row) for row in rows], LETTERS, TEACHER_WINDOW)
+
+    def _answers(
+        self, role: str, queries: list[Query], marks: str, window: int | None
+    ) -> list[Floats | None]:
+        with RowCache(Step.of(role, base=self.base.identity, dtype=self.device.dtype)) as cache:
+            usable = {query.key: query for query in queries if len(query.order) <= len(marks)}
+            if missing := [query for key, query in usable.items() if key not in cache]:
+                self._compute(cache, missing, marks, window, f"{self.base.name}: {role} answers")
+            answers: list[Floats | None] = []
+            for query in queries:
+                logits = np.frombuffer(cache[query.key] if query.key in usable else b"", np.float32)
+                shown = logits[: len(query.order)]
+                answers.append(softmax(shown)[np.argsort(query.order)] if len(shown) else None)
+        return answers
+
+    @torch.inference_mode()
+    def _compute(
+        self, cache: RowCache, queries: list[Query], marks: str, window: int | None, title: str
+    ) -> None:
+        torso = self.torso
+        if not torso.causal:
+            raise InputError(
+                f"{self.base.name} is not a causal language model; train it, and teach with that model"
+            )
+        mark_ids = [self.tokens.ids(mark)[-1] for mark in marks]
+        keys, prompts = [], []
+        for query in queries:
+            if len(ids := query.ids()) > min(torso.window, window or torso.window):
+                cache.update([(query.key, b"")])
+                continue
+            keys.append(query.key)
+            prompts.append(Prompt(Tree.plain(ids), [Read((len(ids) - 1, len(ids)), [])]))
+        with progress(title, len(prompts)) as advance:
+            for group in batches(prompts, token_budget(self.device)):
+                states = read_states(torso, [prompts[index] for index in group])
+                logits = torso.lm_logits(states.queries, mark_ids).cpu().numpy()
+                cache.update((keys[index], row.tobytes()) for index, row in zip(group, logits, strict=True))
+                advance(len(group))

@@ -1,0 +1,65 @@
+"""`zoo train`: one run, through the same steps as a bake-off's."""
+
+from pathlib import Path
+from typing import Any
+
+from zoo.data.datasets import read_parts
+from zoo.data.splits import Splits, make_splits
+from zoo.hardware import choose_device
+from zoo.packages.loading import find_model
+from zoo.packages.shelf import check_name_is_free, give_name
+from zoo.registry import Registry, read_registry
+from zoo.registry.fields import validated
+from zoo.registry.schema import Arm
+from zoo.scoring.metrics import metrics
+from zoo.training.course import Course
+from zoo.training.run import Run
+
+
+def plan_one(
+    registry: Registry, data: str | Path | None, needed: tuple[str, ...], **arm: Any
+) -> tuple[Course, Splits, int]:
+    """Check one arm given as arguments, read its data, and split off the `needed` parts."""
+    given = {key: value for key, value in arm.items() if value is not None}
+    checked = validated(Arm, given, context=registry.context(Path()))
+    course = Course.plan(
+        str(checked.base), checked.recipe or "quick", checked.set, registry, checked.layers, data is not None
+    )
+    parts = read_parts({"train": [str(data)] if data else course.data}, registry)
+    splits = make_splits(parts, needed, seen=course.start.seen if course.start else None)
+    splits.report_overlap()
+    return course, splits, (checked.seeds or [0])[0]
+
+
+def train(
+    base: str | Path,
+    data: str | Path | None,
+    name: str,
+    *,
+    recipe: str = "quick",
+    layers: int | None = None,
+    seed: int = 0,
+    set: dict[str, Any] | None = None,
+    replace: bool = False,
+    device: str | None = None,
+    precision: str = "auto",
+) -> dict[str, Any]:
+    """Train, calibrate, test and package one model, and give it a name."""
+    registry = read_registry()
+    arm = {"base": str(base), "recipe": recipe, "layers": layers, "seeds": [seed], "set": set}
+    course, splits, seed = plan_one(registry, data, ("calibration", "test"), **arm)
+    run = Run(course, splits, seed, choose_device(device, precision), name)
+    if replace or name not in registry.candidates or find_model(name, registry).record.get("run") != run.key:
+        check_name_is_free(name, registry, replace)
+    reused = run.train()
+    scorer, faults = run.calibrated()
+    held_out = {"test": splits.test, "unseen": splits.unseen}
+    scores = {split: metrics(scorer.predictions(rows, split)) for split, rows in held_out.items() if rows}
+    digest = run.package(scorer, scores)
+    return {
+        "name": name,
+        "candidate": give_name(name, digest, replace, f"{course.base.name}, recipe {recipe}, seed {seed}"),
+        **{"seed": seed, "reused": reused, "training": run.effort, "overlap": splits.overlap},
+        **{"temperatures": scorer.weights.spec.temperatures, "faults": faults},
+        **scores,
+    }

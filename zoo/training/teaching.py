@@ -1,0 +1,153 @@
+"""Teacher targets: from a language model, from a trained model, or from a file of taught rows."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from zoo.data.datasets import read_dataset
+from zoo.data.rows import Row, read_rows, write_rows
+from zoo.data.splits import sample
+from zoo.files import file_digest
+from zoo.hardware import choose_device
+from zoo.kinds import KINDS
+from zoo.model.answers import Floats, softmax
+from zoo.model.decider import chunks
+from zoo.packages.loading import Model, find_model
+from zoo.plugins import Device, InputError
+from zoo.progress import progress
+from zoo.registry import Registry, read_registry
+from zoo.registry.bases import NamedBase
+from zoo.registry.datasets import Teacher
+from zoo.registry.fields import validated
+from zoo.scoring.scorer import row_logits
+from zoo.store import RowCache, Step
+from zoo.training.frozen import Frozen
+
+ROWS_A_SAVE = 128
+
+
+class Source:
+    """Where a teacher's answers come from. Making one checks its name, and fetches nothing."""
+
+    def __init__(self, name: str, registry: Registry) -> None:
+        self.name, self.registry, path = name, registry, Path(name)
+        is_package = name in registry.candidates or "@" in path.name or path.suffix == ".tar"
+        is_package = is_package or (path.is_dir() and not (path / "config.json").exists())
+        self.file = path if not is_package and name not in registry.bases and path.is_file() else None
+        self.base = None if is_package or self.file else NamedBase.find(name, registry)
+
+    @cached_property
+    def _model(self) -> Model:
+        return find_model(self.name, self.registry)
+
+    @property
+    def identity(self) -> Any:
+        if self.file:
+            return file_digest(self.file)
+        return self.base.pinned.identity if self.base else self._model.digest
+
+    def answers(self, rows: Sequence[Row], device: Device) -> list[Floats | None]:
+        if self.file:
+            return _from_file(self.file, rows)
+        if not self.base:
+            return self._replay(rows, device)
+        if any(row.images for row in rows):
+            raise InputError(f"{self.name} reads text only; teach image rows with a trained model")
+        return Frozen(self.base.pinned, device).teach(rows)
+
+    def _replay(self, rows: Sequence[Row], device: Device) -> list[Floats | None]:
+        """A trained model's answers with no temperature, stored by option name."""
+        scorer = self._model.scorer(device.name, device.dtype)
+        with RowCache(Step.of("replay", model=self.identity, dtype=device.dtype)) as cache:
+            missing = list({row.key: row for row in rows if row.key not in cache}.values())
+            with progress(f"{self.name}: answers", len(missing)) as advance:
+                for chunk in chunks(missing, ROWS_A_SAVE):
+                    cache.update(
+                        (row.key, b"" if logits is None else logits[np.argsort(row.question.names)].tobytes())
+                        for row, logits in zip(chunk, row_logits(scorer.decider, chunk, advance), strict=True)
+                    )
+            stored = [np.frombuffer(cache[row.key], np.float32) for row in rows]
+        return [
+            softmax(logits)[np.argsort(np.argsort(row.question.names))] if len(logits) else None
+            for row, logits in zip(rows, stored, strict=True)
+        ]
+
+
+def _from_file(path: Path, rows: Sequence[Row]) -> list[Floats | None]:
+    taught = {
+        r.key: dict(zip(r.question.names, r.teacher, strict=True)) for r in read_rows(path) if r.teacher
+    }
+    return [
+        np.array([taught[r.key][name] for name in r.question.names]) if r.key in taught else None
+        for r in rows
+    ]
+
+
+def with_targets(rows: Sequence[Row], registry: Registry, device: Device) -> list[Row]:
+    """Fill in each row's `teacher` from its `teachers`; a later one replaces an earlier one's targets."""
+    taught = list(rows)
+    for teacher in dict.fromkeys(teacher for row in rows for teacher in row.teachers):
+        asked = [
+            i for i, row in enumerate(rows) if teacher in row.teachers and row.question.type in teacher.types
+        ]
+        answers = (
+            Source(teacher.model, registry).answers([rows[index] for index in asked], device) if asked else []
+        )
+        for index, probs in zip(asked, answers, strict=True):
+            if probs is not None and (not teacher.agree or agrees(rows[index], probs)):
+                taught[index] = replace(rows[index], teacher=tuple(probs.tolist()))
+    return taught
+
+
+def agrees(row: Row, probs: Sequence[float] | Floats) -> bool:
+    return row.kl_only or bool(np.argmax(probs) == row.gold)
+
+
+def teach(
+    teacher: str,
+    data: str | Path,
+    out: str | Path,
+    *,
+    types: Sequence[str] = KINDS,
+    agree: bool = False,
+    max_rows: int | None = None,
+    device: str | None = None,
+    precision: str = "auto",
+) -> dict[str, Any]:
+    """Write a dataset's training rows to `out`, with the teacher's targets on those that it answered."""
+    registry = read_registry()
+    asked = validated(Teacher, {"model": teacher, "types": tuple(types)})
+    rows = read_dataset(str(data), registry).get("train")
+    if not rows:
+        raise InputError(f"{data} has no training rows")
+    rows = [
+        replace(row, teacher=None, teachers=(asked,))
+        for row in (sample(rows, max_rows) if max_rows else rows)
+    ]
+    rows = with_targets(rows, registry, choose_device(device, precision))
+    judged = [row for row in rows if row.teacher and not row.kl_only]
+    by_type = {kind: own for kind in KINDS if (own := [row for row in judged if row.question.type == kind])}
+    report = {**_accuracy(judged), "by_type": {kind: _accuracy(own) for kind, own in by_type.items()}}
+    if agree:
+        rows = [replace(r, teacher=None) if r.teacher and not agrees(r, r.teacher) else r for r in rows]
+    write_rows(Path(out), rows)
+    return {
+        **report,
+        "rows": len(rows),
+        "with_targets": sum(bool(row.teacher) for row in rows),
+        "out": str(out),
+    }
+
+
+def _accuracy(rows: Sequence[Row]) -> dict[str, Any]:
+    if not rows:
+        return {"accuracy": None, "chance": None, "answered": 0}
+    return {
+        "accuracy": float(np.mean([agrees(row, row.teacher or ()) for row in rows])),
+        "chance": float(np.mean([1 / len(row.question.names) for row in rows])),
+        "answered": len(rows),
+    }
