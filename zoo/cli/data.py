@@ -1,13 +1,31 @@
 """`zoo data`: looking at, building and cleaning rows."""
 
 import sys
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
-from zoo.cli.common import DataArgument
+from zoo.cli.common import AsJson, DataArgument, emit, print_table
 
 app = typer.Typer(help="Look at, build and clean labelled rows.", no_args_is_help=True)
+
+OutFile = Annotated[Path, typer.Option(help="The JSON Lines file to write.")]
+Against = Annotated[list[str], typer.Option(help="One or more evaluation sets: names, files or folders.")]
+Images = Annotated[Path, typer.Option(help="The folder of COCO's photos, such as train2014.")]
+Seed = Annotated[int, typer.Option(help="Seeds the draw of photos and options.")]
+
+
+class SeveralSuites(TyperCommand):
+    """Reads `--against a b`, as a shell expands a pattern, as `--against a --against b`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        spelt: list[str] = []
+        for word in args:
+            is_another = spelt[-2:-1] == ["--against"] and not word.startswith("-")
+            spelt += ["--against", word] if is_another else [word]
+        return super().parse_args(ctx, spelt)
 
 
 @app.command()
@@ -28,3 +46,117 @@ def show(
         raise unknown("split", split, splits)
     for row in splits[split or next(iter(splits))]:
         sys.stdout.buffer.write(json_line(row.dump()).encode())
+
+
+@app.command()
+def build(
+    data: DataArgument,
+    out: Annotated[Path, typer.Option(help="A .jsonl or .jsonl.gz file, or a folder for all the splits.")],
+    split: Annotated[str | None, typer.Option(help="Only this split.")] = None,
+    source: Annotated[
+        Path | None, typer.Option(help="A local file or folder to read in place of the entry's source.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Build a dataset, and write its rows."""
+    from zoo.data.exporting import export
+
+    def show_splits(splits: dict[str, Any]) -> None:
+        print_table(["split", "rows", "file"], ([name, *own.values()] for name, own in splits.items()))
+
+    emit(lambda: export(data, out, split, source), as_json, show_splits)
+
+
+def _print_drops(report: dict[str, Any]) -> None:
+    reasons = list(report["dropped"])
+    named = {name: own for name, own in report["by_source"].items() if own["dropped"]}
+    print_table(
+        ["source", "rows", "kept", *reasons],
+        (
+            [name, own["rows"], own["kept"], *(own["dropped"].get(reason, 0) for reason in reasons)]
+            for name, own in [*named.items(), ("(all)", report)]
+        ),
+    )
+    if kept := sum(not pair["dropped"] for pair in report.get("pairs", ())):
+        print(f"\nPairs of images that are alike but were kept: {kept}. The report lists them.")
+    print(f"\nWrote {report['out']} and {report['report']}")
+
+
+@app.command(cls=SeveralSuites)
+def decontaminate(
+    data: DataArgument,
+    against: Against,
+    out: OutFile,
+    block: Annotated[
+        list[str] | None, typer.Option(help="Drop the source (the family) of this name. Repeatable.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Drop the training rows that repeat text of an evaluation suite."""
+    from zoo.data.cleaning.decontaminate import decontaminate as work
+
+    emit(lambda: work(data, against, out, block or ()), as_json, _print_drops)
+
+
+@app.command(cls=SeveralSuites)
+def dedupe(data: DataArgument, against: Against, out: OutFile, as_json: AsJson = False) -> None:
+    """Drop the rows or captions whose images are unreadable, or look like evaluation images."""
+    from zoo.data.cleaning.dedupe import dedupe as work
+
+    emit(lambda: work(data, against, out), as_json, _print_drops)
+
+
+def _print_written(result: dict[str, Any]) -> None:
+    print(f"Wrote {result['lines']:,} {result['kind']} to {result['out']}")
+    for reason, count in result["skipped"].items():
+        print(f"Skipped, {reason.replace('_', ' ')}: {count:,}")
+
+
+@app.command()
+def vqa(
+    questions: Annotated[Path, typer.Option(help="v2_OpenEnded_mscoco_train2014_questions.json")],
+    annotations: Annotated[Path, typer.Option(help="v2_mscoco_train2014_annotations.json")],
+    pairs: Annotated[Path, typer.Option(help="v2_mscoco_train2014_complementary_pairs.json")],
+    images: Images,
+    out: OutFile,
+    max_rows: Annotated[int, typer.Option(min=2, help="Each pair gives two rows.")] = 11_600,
+    seed: Seed = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Build image rows from VQAv2's complementary pairs."""
+    from zoo.data.photos.common import check_output
+    from zoo.data.photos.vqa import vqa_rows
+    from zoo.data.rows import write_rows
+
+    def work() -> dict[str, Any]:
+        check_output(out, images, questions, annotations, pairs)
+        rows, skipped = vqa_rows(questions, annotations, pairs, images, max_rows, seed)
+        write_rows(out, rows)
+        return {"kind": "rows", "lines": len(rows), "skipped": skipped, "out": str(out)}
+
+    emit(work, as_json, _print_written)
+
+
+@app.command()
+def coco(
+    annotations: Annotated[Path, typer.Argument(help="instances_train2014.json or captions_train2014.json")],
+    images: Images,
+    out: OutFile,
+    max_rows: Annotated[
+        int | None, typer.Option(min=1, help="By default, 4,400 rows or 80,000 captions.")
+    ] = None,
+    seed: Seed = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Build count and presence rows from COCO's instances, or a captions file from its captions."""
+    from zoo.data.content import write_json_lines
+    from zoo.data.photos.coco import coco_lines
+    from zoo.data.photos.common import check_output
+
+    def work() -> dict[str, Any]:
+        check_output(out, images, annotations)
+        kind, lines, skipped = coco_lines(annotations, images, out.absolute().parent, max_rows, seed)
+        write_json_lines(out, lines)
+        return {"kind": kind, "lines": len(lines), "skipped": skipped, "out": str(out)}
+
+    emit(work, as_json, _print_written)

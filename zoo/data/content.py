@@ -3,8 +3,10 @@
 import gzip
 import json
 import math
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,6 +16,7 @@ from zoo.plugins.errors import InputError, located
 MAX_DEPTH = 64
 MAX_LINE_BYTES = 32 << 20
 TOO_DEEP = f"JSON is nested more than {MAX_DEPTH} deep"
+GZIP_ERRORS = (gzip.BadGzipFile, EOFError, zlib.error)
 
 
 def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -73,7 +76,7 @@ def numbered_lines(file: IO[bytes], name: str) -> Iterator[tuple[str, bytes]]:
                 raise InputError(f"{name}, line {number}: longer than the limit of {MAX_LINE_BYTES >> 20} MB")
             if line.removeprefix(b"\xef\xbb\xbf").strip():
                 yield f"{name}, line {number}", line
-    except (gzip.BadGzipFile, EOFError) as error:
+    except GZIP_ERRORS as error:
         raise InputError(f"{name}, line {number + 1}: {error}") from None
 
 
@@ -94,6 +97,30 @@ def read_json_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
             with located(where):
                 value = parse_object(line)
             yield where, value
+
+
+def read_json(path: Path) -> Any:
+    """A file that is one JSON document, such as a published set of annotations."""
+    with open_binary(path) as file:
+        try:
+            return json.load(file)
+        except (ValueError, RecursionError, *GZIP_ERRORS) as error:
+            raise InputError(f"{path}: not one valid JSON document: {error}") from None
+
+
+@contextmanager
+def laid_out_as(what: str, where: Path | str) -> Iterator[None]:
+    """Around code that takes another project's layout on trust: a surprise in it is bad input."""
+    try:
+        yield
+    except InputError as error:
+        if str(error).startswith(f"{where}: "):
+            raise
+        raise InputError(f"{where}: {error}") from None
+    except KeyError as error:
+        raise InputError(f"{where}: not {what}: {error} is missing or unknown") from None
+    except (TypeError, ValueError, IndexError, AttributeError) as error:
+        raise InputError(f"{where}: not {what}: {error}") from None
 
 
 def json_line(value: Any) -> str:

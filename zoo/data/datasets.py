@@ -3,30 +3,60 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from zoo.data import starter
 from zoo.data.rows import Row, read_rows
+from zoo.data.sources.building import built_rows, needs_download
+from zoo.data.sources.origins import Origin
 from zoo.data.splits import sample
 from zoo.plugins.errors import InputError
 from zoo.registry import Registry
 from zoo.registry.datasets import SPLITS, DatasetEntry
 
+UNKNOWN_ROWS = 10_000
+"""What a dry run assumes of a source whose entry gives no size."""
+SPLIT_FILES = ("{}.jsonl", "{}.jsonl.gz", "{}.parquet", "{}-*.parquet")
+
+
+def _entry(name: str, registry: Registry, inside: tuple[str, ...]) -> DatasetEntry | None:
+    if name in inside:
+        raise InputError(f"dataset {name!r} includes itself")
+    return registry.datasets.get(name)
+
+
+def files_by_split(folder: Path) -> dict[str, list[Path]]:
+    files = {}
+    for split in SPLITS:
+        found = [own for pattern in SPLIT_FILES if (own := sorted(folder.glob(pattern.format(split))))]
+        if len(found) > 1:
+            raise InputError(f"the folder {folder} has both {found[0][0].name} and {found[1][0].name}")
+        if found:
+            files[split] = found[0]
+    return files
+
+
+def _split_files(name: str, registry: Registry) -> dict[str, list[Path]]:
+    path = registry.path_or_unknown("datasets", name)
+    if not (files := files_by_split(path) if path.is_dir() else {"train": [path]}):
+        raise InputError(f"the folder {path} has no train.jsonl or test.jsonl")
+    return files
+
 
 def read_dataset(name: str, registry: Registry, _inside: tuple[str, ...] = ()) -> dict[str, list[Row]]:
-    """A dataset's rows by split. A file is all `train`; a folder has a file named for each split."""
-    if name in _inside:
-        raise InputError(f"dataset {name!r} includes itself")
-    if name not in registry.datasets:
-        path = registry.path_or_unknown("datasets", name)
-        if not path.is_dir():
-            return {"train": read_rows(path)}
-        files = {split: file for split in SPLITS for file in path.glob(f"{split}.jsonl*")}
-        if not files:
-            raise InputError(f"the folder {path} has no train.jsonl or test.jsonl")
-        return {split: read_rows(file) for split, file in files.items()}
-    entry = registry.datasets[name]
+    """A dataset's rows by split. A file or a source is all `train`; a folder has files named for each split."""
+    entry = _entry(name, registry, _inside)
+    if entry is None:
+        files = _split_files(name, registry)
+        return {split: [row for path in own for row in read_rows(path)] for split, own in files.items()}
+    if entry.source:
+        return read_source(Origin.find(name, entry))
     splits = starter.generate() if entry.generator else read_parts(entry.parts, registry, (*_inside, name))
     return {split: _finish(rows, entry) for split, rows in splits.items()}
+
+
+def read_source(origin: Origin) -> dict[str, list[Row]]:
+    return {"train": _finish(built_rows(origin), origin.entry)}
 
 
 def read_parts(
@@ -69,6 +99,46 @@ def cap_by_family(rows: Iterable[Row], max_rows: int | None, max_options: int | 
     return kept
 
 
+def dataset_files(name: str, registry: Registry, _inside: tuple[str, ...] = ()) -> list[Path]:
+    """The local files that a dataset is read from."""
+    entry = _entry(name, registry, _inside)
+    if entry is None:
+        return [path for own in _split_files(name, registry).values() for path in own]
+    if entry.source:
+        return Origin.find(name, entry).files
+    return [
+        path
+        for sources in entry.parts.values()
+        for source in sources
+        for path in dataset_files(source, registry, (*_inside, name))
+    ]
+
+
 def planned_rows(names: Sequence[str], registry: Registry, _inside: tuple[str, ...] = ()) -> int | None:
-    """About how many rows these datasets hold, if reading them means a download; else None."""
-    return None
+    """About how many rows these datasets hold, if reading them means a download; else None.
+
+    A dataset of several splits counts as its first, which is `train` if it has one.
+    """
+    if not any(_needs_download(name, registry, _inside) for name in names):
+        return None
+    return sum(_nominal_rows(name, registry) for name in names)
+
+
+def _needs_download(name: str, registry: Registry, inside: tuple[str, ...]) -> bool:
+    entry = _entry(name, registry, inside)
+    if entry is None:
+        return False
+    if entry.source:
+        return needs_download(Origin.find(name, entry))
+    sources = [source for own in entry.parts.values() for source in own]
+    # Every source is visited, so that a dataset which includes itself is always found.
+    return sum(_needs_download(source, registry, (*inside, name)) for source in sources) > 0
+
+
+def _nominal_rows(name: str, registry: Registry) -> int:
+    if not _needs_download(name, registry, ()):
+        return len(next(iter(read_dataset(name, registry).values())))
+    entry = registry.datasets[name]
+    if entry.source:
+        return entry.about_rows or entry.keep or entry.draw or UNKNOWN_ROWS
+    return sum(_nominal_rows(source, registry) for source in next(iter(entry.parts.values())))

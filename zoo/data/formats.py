@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from zoo.data.photos.benchmarks import POPE_KEYS, pope_line
 from zoo.plugins.errors import InputError
 
 Raw = dict[str, Any]
@@ -17,6 +18,8 @@ def own_format(raw: Raw, path: Path) -> list[Raw]:
         return _decision_index(raw)
     if {"question", "expected"} <= raw.keys() and "label" not in raw:
         return _jevbench(raw, path)
+    if raw.keys() >= POPE_KEYS and "question" not in raw:
+        return pope_line(raw, path.absolute().parent)
     return [raw]
 
 
@@ -52,6 +55,8 @@ def _jevbench(raw: Raw, path: Path) -> list[Raw]:
     question = raw["question"]
     if isinstance(question, dict) and question.get("type") == "choice" and not question.get("criteria"):
         question = {**question, "criteria": dict.fromkeys(map(str, raw.get("labels") or []))}
+    elif isinstance(question, dict) and question.get("type") == "score" and not question.get("criteria"):
+        question = {**question, "criteria": raw.get("labels")}
     tier = TIERS.get(str(raw.get("id")).split("-")[0]) or TIERS.get(path.name.split(".")[0])
     return [{"tier": tier, **raw, "question": question, "label": raw["expected"]}]
 
@@ -71,7 +76,7 @@ def _decision_index(raw: Raw) -> list[Raw]:
             "id": raw.get("id") and f"{raw['id']}/{name}",
             "family": family,
             "group": None if group is None else f"{family}/{group}",
-            "state": raw.get("state") or "",
+            "state": "" if raw.get("state") is None else raw["state"],
             "question": question,
             "label": expected[name],
         }

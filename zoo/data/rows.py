@@ -10,6 +10,7 @@ from typing import Any
 
 from zoo.data.content import check_content, read_json_lines, write_json_lines
 from zoo.data.formats import own_format
+from zoo.data.photos.benchmarks import parquet_rows
 from zoo.data.questions import Question
 from zoo.files import digest_of, file_digest
 from zoo.plugins.errors import InputError, located
@@ -70,7 +71,7 @@ class Row:
         optional = {
             "group": self.group,
             "tier": self.tier,
-            "images": [os.path.relpath(path, folder) if folder else str(path) for path in self.images],
+            "images": [relative(path, folder) if folder else str(path) for path in self.images],
             "target": self.target and dict(zip(names, self.target, strict=True)),
             "teacher": self.teacher and dict(zip(names, self.teacher, strict=True)),
             "kl_only": self.kl_only,
@@ -82,6 +83,11 @@ class Row:
             **({} if self.weight == 1 else {"weight": self.weight}),
             **{key: value for key, value in optional.items() if value},
         }
+
+
+def relative(path: Path, folder: Path) -> str:
+    """The way from a folder to a file. Links to folders are followed, as `..` follows them when it is read."""
+    return os.path.relpath(path.parent.resolve() / path.name, folder.resolve())
 
 
 def rows_digest(rows: Iterable[Row]) -> str:
@@ -193,7 +199,7 @@ def _known_spelling(raw: dict[str, Any]) -> dict[str, Any]:
 def iter_rows(path: Path) -> Iterator[Row]:
     """The rows of a file, in our format or any that `zoo.data.formats` knows."""
     folder = path.absolute().parent
-    for where, raw in read_json_lines(path):
+    for where, raw in (parquet_rows if path.suffix.lower() == ".parquet" else read_json_lines)(path):
         with located(where):
             default_id = f"{path.name}:{where.rpartition(' ')[2]}"
             rows = [
@@ -210,4 +216,5 @@ def read_rows(path: Path) -> list[Row]:
 
 
 def write_rows(path: Path, rows: Sequence[Row]) -> None:
-    write_json_lines(path, (row.dump(path.absolute().parent) for row in rows))
+    folder = path.absolute().parent
+    write_json_lines(path, (row.dump(folder) for row in rows))

@@ -1,15 +1,37 @@
-"""Dataset entries."""
+"""Dataset entries: files, mixes of other datasets, and recipes for building rows from a source's columns."""
 
+import re
 from collections.abc import Sequence
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 
 from zoo.kinds import KINDS, Kind
 from zoo.plugins.errors import InputError
 from zoo.registry.fields import Entry, Ref, Refs
 
 SPLITS = ("train", "calibration", "selection", "test", "unseen")
+PLACEHOLDER = re.compile(r"\{([\w.-]+)\}")
+COMPARISON = re.compile(r"\s*(<=|>=|<|>)\s*(-?(?:\d+\.?\d*|\.\d+))\s*")
+LACKS = "lacks "
+
+Converter = Literal[
+    "boardgame", "contractnli", "hotpotqa", "musique", "naturalbench", "pope", "tasksource", "typed-decisions"
+]
+Plain = bool | int | str
+
+
+def _readable(condition: str | list[Plain]) -> str | list[Plain]:
+    is_text = isinstance(condition, str) and not condition.startswith(LACKS)
+    if is_text and not all(COMPARISON.fullmatch(part) for part in str(condition).split(" and ")):
+        raise InputError(
+            f"{condition!r} is not a comparison such as '>= 3', 'lacks TEXT', or a list of allowed values"
+        )
+    return condition
+
+
+Conditions = dict[str, Annotated[str | list[Plain], AfterValidator(_readable)]]
+Wordings = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
 class Teacher(Entry):
@@ -32,16 +54,115 @@ class Parts(Entry):
         return {split: getattr(self, split) for split in SPLITS if getattr(self, split)}
 
 
-class DatasetEntry(Parts):
+class Mapping(Entry):
+    """How a record's columns become a row. In a template, `{name}` stands for a column."""
+
+    type: Kind
+    state: str
+    instructions: Wordings = Field(min_length=1)
+    """Templates; those after the first become variants."""
+    criteria: list[str] | dict[str, str] | None = None
+    family: str | None = None
+    group: str | None = None
+    cut_state: PositiveInt | None = None
+    cut_claims: PositiveInt | None = None
+    """The most characters of each column that the instructions quote."""
+
+    label: str | None = None
+    labels: dict[str, Plain] = {}
+    """From the label column's values to ours. Records with any other value are dropped."""
+    true_if_all: Conditions = {}
+    false_if_any: Conditions = {}
+
+    options: str | None = None
+    """The column that lists each record's own options."""
+    option_keys: str | None = None
+    """The column that lists what the label calls those options."""
+    sample_options: tuple[PositiveInt, PositiveInt] | None = None
+    """A label set larger than the second number is sampled to a size in this range."""
+
+    scale: float | None = None
+    """A level is the label times this, rounded."""
+    quantile_margin: Annotated[float, Field(ge=0, lt=0.5)] | None = None
+    """Levels are equal shares by rank; records this near a cut are dropped."""
+    mean_by: str | None = None
+
+    @model_validator(mode="after")
+    def _keys_fit_the_type(self) -> Self:
+        only = {
+            "noul": {"true_if_all", "false_if_any"},
+            "choice": {"options", "option_keys", "sample_options"},
+            "score": {"scale", "quantile_margin", "mean_by"},
+        }
+        for kind, keys in only.items():
+            if kind != self.type and (stray := keys & self.model_fields_set):
+                raise InputError(f"`{min(stray)}` applies only to a {kind}")
+        if bool(self.true_if_all) != bool(self.false_if_any) or bool(self.label) == bool(self.true_if_all):
+            raise InputError("give either `label`, or both `true_if_all` and `false_if_any`")
+        if self.type == "score" and not (isinstance(self.criteria, list) and self.criteria):
+            raise InputError("a score needs `criteria`: a list of its levels, lowest first")
+        if bool(self.labels) + (self.scale is not None) + (self.quantile_margin is not None) > 1:
+            raise InputError("give only one of `labels`, `scale` and `quantile_margin`")
+        if self.mean_by and self.quantile_margin is None:
+            raise InputError("`mean_by` needs `quantile_margin`")
+        if self.options and self.criteria:
+            raise InputError("give either `options` or `criteria`")
+        if self.option_keys and not self.options:
+            raise InputError("`option_keys` needs `options`")
+        if self.sample_options and not 2 <= self.sample_options[0] <= self.sample_options[1]:
+            raise InputError("`sample_options` is the fewest (2 or more) and the most options to keep")
+        return self
+
+    @property
+    def columns(self) -> set[str]:
+        templates = [self.state, *self.instructions, self.family or "", self.group or ""]
+        named = [self.label, self.options, self.option_keys, self.mean_by]
+        quoted = (name for template in templates for name in PLACEHOLDER.findall(template))
+        return {*quoted, *filter(None, named), *self.true_if_all, *self.false_if_any}
+
+
+class Building(Entry):
+    """The keys that say how rows are built from a source."""
+
+    source: Ref | None = None
+    """A Hub dataset's id, a file or a folder."""
+    download: str | None = None
+    """Where the user gets a source that is not on the Hub; `source` then names the folder to put it in."""
+    config: str | None = None
+    split: str = "train"
+    revision: str | None = None
+    files: str | None = None
+    """A pattern for the files to read, in place of the split's."""
+    mapping: Mapping | None = None
+    converter: Converter | None = None
+    where: Conditions = {}
+    draw: PositiveInt | None = None
+    """Records to convert, drawn at random."""
+    max_characters: PositiveInt | None = None
+    balance: Literal["labels", "labels-by-question"] | None = None
+    keep: PositiveInt | None = None
+    """Rows to keep at the end."""
+    about_rows: PositiveInt | None = None
+    """For a dry run, where `keep` and `draw` do not tell."""
+
+
+class DatasetEntry(Parts, Building):
     generator: Literal["starter"] | None = None
     max_rows_per_family: PositiveInt | None = None
     max_options: PositiveInt | None = None
     teachers: list[Teacher] = []
     license: str | None = None
+    notes: str = ""
     description: str = ""
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
-        if bool(self.parts) + bool(self.generator) != 1:
-            raise InputError("a dataset needs either files (`train`, `test`, ...) or a `generator`")
+        if bool(self.parts) + bool(self.source) + bool(self.generator) != 1:
+            raise InputError(
+                "a dataset needs either files (`train`, `test`, ...), a `source` or a `generator`"
+            )
+        if self.source and bool(self.mapping) == bool(self.converter):
+            raise InputError("a dataset with a source needs either a `mapping` or a `converter`")
+        if not self.source and (stray := self.model_fields_set & Building.model_fields.keys()):
+            raise InputError(f"`{min(stray)}` applies only to a dataset with a `source`")
         return self

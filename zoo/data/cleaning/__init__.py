@@ -1,0 +1,1 @@
+"""Removing training rows that repeat the text or the images of an evaluation set."""

@@ -1,0 +1,51 @@
+"""Dropping the training rows that come from a blocked source, or repeat a suite's text."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from zoo.data.cleaning.drops import check_outputs, drop_counts, report_path, suite_rows, training_rows
+from zoo.data.cleaning.overlap import Suite
+from zoo.data.rows import write_rows
+from zoo.files import write_json
+from zoo.plugins.errors import InputError
+from zoo.progress import say
+from zoo.registry import read_registry
+
+
+def _bare(name: str) -> str:
+    return "/".join(re.sub(r"[\W_]+", "", part) for part in name.casefold().split("/")).strip("/")
+
+
+def is_blocked(source: str, name: str) -> bool:
+    """Whether `name` is the whole source, or whole parts of it between slashes, case and punctuation apart."""
+    return f"/{_bare(name)}/" in f"/{_bare(source)}/"
+
+
+def decontaminate(data: str, against: Sequence[str], out: Path, block: Sequence[str] = ()) -> dict[str, Any]:
+    """Write the clean rows to `out`, and the counts beside it."""
+    registry = read_registry()
+    check_outputs(out, [data, *against], registry)
+    if not all(map(_bare, block)):
+        raise InputError("a name to block needs a letter or a digit")
+    rows = training_rows(data, registry)
+    sources = sorted({row.family for row in rows})
+    blocked = {name: [source for source in sources if is_blocked(source, name)] for name in block}
+    for name, found in blocked.items():
+        if near := [source for source in sources if _bare(name) in _bare(source) and source not in found]:
+            say(f"{name!r} does not block {', '.join(near)}: names are matched whole")
+        elif not found:
+            say(f"{name!r} blocks nothing: no source has that name")
+
+    suite, banned = Suite(suite_rows(against, registry)), {own for found in blocked.values() for own in found}
+    overlaps = iter(suite.reasons([row for row in rows if row.family not in banned]))
+    reasons = ["blocklist" if row.family in banned else next(overlaps) for row in rows]
+    write_rows(out, [row for row, reason in zip(rows, reasons, strict=True) if not reason])
+    report = {
+        **{"data": data, "against": list(against), "out": str(out), "report": str(report_path(out))},
+        **{"suite_rows": suite.rows, "blocked": blocked},
+        **drop_counts([row.family for row in rows], reasons),
+    }
+    write_json(report_path(out), report)
+    return report

@@ -1,0 +1,1 @@
+"""Image rows, from the files of public benchmarks and annotation sets."""

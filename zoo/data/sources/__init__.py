@@ -1,0 +1,1 @@
+"""Building rows from the columns of Hub datasets, or of local files like them."""
