@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import TYPE_CHECKING, Any
 
 from zoo.plugins import Base, Cut, InputError, Readout, Torso, Training, hookimpl, load_model, read_config
@@ -38,10 +37,7 @@ def zoo_load(base: Base, cut: Cut, dtype: torch.dtype) -> Torso:
             f"{base.source}: {cut.config.model_type!r} is not a plain causal or encoder model; "
             "it needs a plugin with a `zoo_load` hook"
         )
-    model_class = MODEL_MAPPING[type(cut.config)]
-    has_pooler = "add_pooling_layer" in inspect.signature(model_class.__init__).parameters
-    options: dict[str, Any] = {"add_pooling_layer": False} if has_pooler else {}
-    return Torso(load_model(model_class, base, cut, dtype, **options), base)
+    return Torso(load_model(MODEL_MAPPING[type(cut.config)], base, cut, dtype), base)
 
 
 @hookimpl

@@ -2,9 +2,23 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from zoo.plugins import Base, Cut, Readout, Torso, Training, hookimpl, load_model, read_config
+from zoo.plugins import (
+    Base,
+    Cut,
+    Features,
+    Frame,
+    InputError,
+    Readout,
+    Torso,
+    Tower,
+    Training,
+    hookimpl,
+    load_model,
+    read_config,
+)
+from zoo.plugins.vision import OwnTower
 
 if TYPE_CHECKING:
     import torch
@@ -21,6 +35,16 @@ class GemmaTorso(Torso):
         """The model needs `<bos>`, and the instruction-tuned tokenizer does not add it."""
         return [self.model.config.bos_token_id]
 
+    def inputs(self, batch: Batch) -> dict[str, torch.Tensor]:
+        """Per-layer embeddings are looked up by id; an image's tokens take the padding token's."""
+        config, ids = self.model.config, batch.ids.copy()
+        if batch.images:
+            ids[batch.image_tokens] = config.pad_token_id
+        inputs = {"inputs_embeds": self.embed(batch), "position_ids": self.tensor(batch.positions)}
+        if config.hidden_size_per_layer_input:
+            inputs["per_layer_inputs"] = self.model.get_per_layer_inputs(self.tensor(ids))
+        return inputs
+
     def encode(self, batch: Batch, positions: Ints) -> torch.Tensor:
         """Layers that compute no keys or values cannot affect other tokens, so they run at `positions` only."""
         from transformers.models.gemma4.modeling_gemma4 import KVSharingDict
@@ -30,10 +54,9 @@ class GemmaTorso(Torso):
         model, config = self.model, self.model.config
         if self.taps or not config.num_kv_shared_layers or not config.hidden_size_per_layer_input:
             return super().encode(batch, positions)
-        inputs = self.inputs(batch)
-        ids, position_ids = inputs["input_ids"][None], inputs["position_ids"][None]
-        states = model.embed_tokens(ids)
-        per_layer = model.project_per_layer_inputs(states, model.get_per_layer_inputs(ids))
+        inputs = {name: tensor[None] for name, tensor in self.inputs(batch).items()}
+        states, position_ids = inputs["inputs_embeds"], inputs["position_ids"]
+        per_layer = model.project_per_layer_inputs(states, inputs["per_layer_inputs"])
         shared, first_late = KVSharingDict(None), config.num_hidden_layers - config.num_kv_shared_layers
         for layers, queries in ((range(first_late), None), (range(first_late, len(model.layers)), positions)):
             if queries is not None:
@@ -52,6 +75,34 @@ class GemmaTorso(Torso):
         return model.norm(states)[0]
 
 
+class GemmaTower(OwnTower):
+    @property
+    def frame(self) -> Frame:
+        return Frame([self.base.config["boi_token_id"]], [self.base.config["eoi_token_id"]])
+
+    def load(self, config: Any, dtype: torch.dtype) -> tuple[Any, Any]:
+        import torch
+        from transformers import Gemma4ImageProcessorPil, Gemma4VisionModel
+        from transformers.models.gemma4.modeling_gemma4 import Gemma4MultimodalEmbedder
+
+        if config.text_config.use_bidirectional_attention:
+            raise InputError(f"{self.base.source} attends both ways within an image, which is not supported")
+        vision, key = config.vision_config, "embedding_projection.weight"
+        root = self.base.prefix_of(f"embed_vision.{key}")
+        cut = Cut(vision, vision.num_hidden_layers)
+        tower = load_model(Gemma4VisionModel, self.base, cut, dtype, f"{root}vision_tower.")
+        embedder = Gemma4MultimodalEmbedder(vision, config.text_config).to(dtype)
+        embedder.load_state_dict({key: self.base.tensor(f"{root}embed_vision.{key}")})
+        return Gemma4ImageProcessorPil.from_dict(self.processor_settings), torch.nn.ModuleList(
+            [tower, embedder]
+        )
+
+    def encode(self, model: Any, inputs: Any) -> Features:
+        tower, embedder = model
+        output = tower(pixel_values=inputs["pixel_values"], pixel_position_ids=inputs["image_position_ids"])
+        return Features(embedder(output.last_hidden_state))
+
+
 @hookimpl
 def zoo_claims() -> list[str]:
     return ["gemma4", "gemma4_text"]
@@ -60,14 +111,13 @@ def zoo_claims() -> list[str]:
 @hookimpl
 def zoo_truncate(base: Base, layers: int | None) -> Cut:
     full = read_config(base).get_text_config()
-    depth = full.num_hidden_layers
-    if layers is None or layers >= depth:
-        return Cut(full, depth)
-    kinds, fields = full.layer_types[:layers], full.to_dict()
+    depth, fields = full.num_hidden_layers, full.to_dict()
+    layers = min(layers or depth, depth)
+    kinds = (base.config.get("text_config", base.config).get("layer_types") or full.layer_types)[:layers]
     fields["num_hidden_layers"] = layers
     fields["num_kv_shared_layers"] = max(0, layers - (depth - full.num_kv_shared_layers))
     fields["per_layer_config"] = {
-        int(index): own for index, own in fields["per_layer_config"].items() if int(index) < layers
+        int(index): own for index, own in fields.get("per_layer_config", {}).items() if int(index) < layers
     }
     # The config insists that the last layer has full attention: agree, then put the truth back.
     config = type(full)(**{**fields, "layer_types": [*kinds[:-1], "full_attention"]})
@@ -84,10 +134,13 @@ def zoo_truncate(base: Base, layers: int | None) -> Cut:
 def zoo_load(base: Base, cut: Cut, dtype: torch.dtype) -> Torso:
     from transformers import Gemma4TextModel
 
-    names = [] if base.shapes_only else base.tensor_names()
-    marker = "embed_tokens.weight"
-    prefix = next((name.removesuffix(marker) for name in names if name.endswith(marker)), "")
-    return GemmaTorso(load_model(Gemma4TextModel, base, cut, dtype, prefix=prefix), base)
+    prefix = "" if base.shapes_only else base.prefix_of("embed_tokens.weight")
+    return GemmaTorso(load_model(Gemma4TextModel, base, cut, dtype, prefix), base)
+
+
+@hookimpl
+def zoo_tower(base: Base) -> Tower | None:
+    return GemmaTower(base) if GemmaTower.is_in(base) else None
 
 
 @hookimpl

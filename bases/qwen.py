@@ -5,7 +5,20 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from zoo.plugins import Base, Cut, Device, Readout, Torso, Training, hookimpl, load_model
+from zoo.plugins import (
+    Base,
+    Cut,
+    Device,
+    Features,
+    Frame,
+    Readout,
+    Torso,
+    Tower,
+    Training,
+    hookimpl,
+    load_model,
+)
+from zoo.plugins.vision import OwnTower
 
 if TYPE_CHECKING:
     import torch
@@ -20,9 +33,19 @@ class QwenTorso(Torso):
     packs = False  # no mask reaches DeltaNet's convolution or its recurrent state
 
     def inputs(self, batch: Batch) -> dict[str, torch.Tensor]:
-        return {**super().inputs(batch), "position_ids": self.tensor(batch.positions)}
+        """Positions have a text axis and three rotary ones. An image advances those by its longer side."""
+        import numpy as np
+
+        axes = np.repeat(batch.positions[:, None], 4, axis=1)
+        for start, image in batch.images:
+            if image.grid:
+                stop, end_of_tree = start + len(image.values), batch.bounds[batch.tree[start] + 1]
+                axes[start:stop, 1:] = axes[start, 1] + np.indices((1, *image.grid)).reshape(3, -1).T
+                axes[stop:end_of_tree, 1:] += max(image.grid) - len(image.values)
+        return {**super().inputs(batch), "position_ids": self.tensor(axes)}
 
     def run(self, **inputs: Any) -> torch.Tensor:
+        inputs["position_ids"] = inputs["position_ids"].permute(2, 0, 1)
         if "full_attention" not in self.model.config.layer_types:
             # transformers cannot size a mask from a cache that has no attention layer, and none is needed.
             inputs["attention_mask"] = {"linear_attention": None}
@@ -32,6 +55,32 @@ class QwenTorso(Torso):
         from zoo.plugins import encoding
 
         return encoding.forked(self, batch, positions)
+
+
+class QwenTower(OwnTower):
+    @property
+    def frame(self) -> Frame:
+        config = self.base.config
+        return Frame([config["vision_start_token_id"]], [config["vision_end_token_id"]])
+
+    def load(self, config: Any, dtype: torch.dtype) -> tuple[Any, Any]:
+        # The Pillow processor: torchvision resizes differently, enough to flip close answers.
+        from transformers import Qwen2VLImageProcessorPil, Qwen3_5VisionModel
+
+        vision = config.vision_config
+        defaults = {
+            **{"patch_size": vision.patch_size, "merge_size": vision.spatial_merge_size},
+            **{"image_mean": [0.5] * 3, "image_std": [0.5] * 3},
+            "size": {"shortest_edge": 65536, "longest_edge": 16777216},
+        }
+        prefix = self.base.prefix_of("patch_embed.proj.weight")
+        model = load_model(Qwen3_5VisionModel, self.base, Cut(vision, vision.depth), dtype, prefix)
+        return Qwen2VLImageProcessorPil.from_dict(defaults | self.processor_settings), model
+
+    def encode(self, model: Any, inputs: Any) -> Features:
+        grid = inputs["image_grid_thw"]
+        height, width = (grid[0, 1:] // model.spatial_merge_size).tolist()
+        return Features(model(inputs["pixel_values"], grid_thw=grid).pooler_output, (height, width))
 
 
 @hookimpl
@@ -52,17 +101,14 @@ def zoo_load(base: Base, cut: Cut, dtype: torch.dtype) -> Torso:
 
 def _restore_decay_rates(model: torch.nn.Module, base: Base) -> None:
     """`A_log` is stored in fp32 and exponentiated, so loading it in bf16 costs accuracy."""
-    from safetensors import safe_open
-
-    stored = {
-        name.removeprefix("model.").removeprefix("language_model."): (name, path)
-        for name, path in base.tensor_names().items()
-    }
     for key, parameter in model.named_parameters():
         if key.endswith(".A_log"):
-            name, path = stored[key]
-            with safe_open(path, "pt") as tensors:
-                parameter.data = tensors.get_tensor(name).float()
+            parameter.data = base.tensor(base.prefix_of("embed_tokens.weight") + key).float()
+
+
+@hookimpl
+def zoo_tower(base: Base) -> Tower | None:
+    return QwenTower(base) if QwenTower.is_in(base) else None
 
 
 @hookimpl

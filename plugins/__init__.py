@@ -4,15 +4,20 @@ from zoo.plugins.checkpoint import Base, Cut, load_model, read_config
 from zoo.plugins.errors import CheckError, InputError, WindowError, ZooError
 from zoo.plugins.hooks import Device, Readout, Training, hookimpl
 from zoo.plugins.torso import Torso
+from zoo.plugins.vision import Eyes, Features, Frame, Tower
 
 __all__ = [
     "Base",
     "CheckError",
     "Cut",
     "Device",
+    "Eyes",
+    "Features",
+    "Frame",
     "InputError",
     "Readout",
     "Torso",
+    "Tower",
     "Training",
     "WindowError",
     "ZooError",

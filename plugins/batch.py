@@ -7,6 +7,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from zoo.plugins.vision import Features
+
 Ints = NDArray[np.int64]
 
 SEES_ALL_LEAVES = -1
@@ -25,6 +27,8 @@ class Tree:
     positions: Ints
     branch: Ints
     leaf: Ints
+    images: Sequence[tuple[int, Features]] = ()
+    """Each image's first token, and its features. Its ids are placeholders."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -48,6 +52,16 @@ class Batch:
         self.positions: Ints = np.concatenate([tree.positions for tree in trees])
         self.branch: Ints = np.concatenate([tree.branch for tree in trees])
         self.leaf: Ints = np.concatenate([tree.leaf for tree in trees])
+        self.images = [
+            (int(offset) + start, features)
+            for tree, offset in zip(trees, self.bounds, strict=False)
+            for start, features in tree.images
+        ]
+        """A torso gets these with their values already projected to token embeddings."""
+
+    @property
+    def image_tokens(self) -> Ints:
+        return np.concatenate([start + np.arange(len(image.values)) for start, image in self.images])
 
     def __len__(self) -> int:
         return len(self.ids)

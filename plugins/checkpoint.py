@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -100,6 +101,19 @@ class Base:
                 names.update(dict.fromkeys(tensors.keys(), path))
         return names
 
+    def prefix_of(self, ending: str) -> str:
+        """What stands before `ending` in the name of a stored tensor."""
+        for name in self.tensor_names():
+            if name.endswith(ending):
+                return name.removesuffix(ending)
+        raise InputError(f"{self.source} has no tensor whose name ends in {ending}")
+
+    def tensor(self, name: str) -> torch.Tensor:
+        from safetensors import safe_open
+
+        with safe_open(self.tensor_names()[name], "pt") as tensors:
+            return tensors.get_tensor(name)
+
 
 @dataclass
 class Cut:
@@ -142,17 +156,16 @@ def read_config(base: Base) -> Any:
         return CONFIG_MAPPING[model_type].from_dict(json.loads(json.dumps(base.config)))
 
 
-def load_model(
-    model_class: Any, base: Base, cut: Cut, dtype: torch.dtype, *, prefix: str | None = None, **options: Any
-) -> Any:
-    """Build `model_class` from the cut and fill it, refusing to leave any weight random.
+def load_model(model_class: Any, base: Base, cut: Cut, dtype: torch.dtype, prefix: str | None = None) -> Any:
+    """Build `model_class` from the cut, with no pooler, and fill it, refusing to leave any weight random.
 
     With a `prefix`, tensors are looked up as that prefix plus the model's own name for them.
-    `options` go to the class's constructor.
     """
     import torch
     from safetensors import SafetensorError
 
+    has_pooler = "add_pooling_layer" in inspect.signature(model_class.__init__).parameters
+    options = {"add_pooling_layer": False} if has_pooler else {}
     with quiet_transformers():
         if base.shapes_only or prefix is not None or cut.slices:
             with torch.device("meta"):

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
     from zoo.plugins.checkpoint import Base, Cut
     from zoo.plugins.torso import Torso
+    from zoo.plugins.vision import Eyes, Tower
 
 hookspec = pluggy.HookspecMarker("zoo")
 hookimpl = pluggy.HookimplMarker("zoo")
@@ -71,6 +72,14 @@ class Hooks:
     @hookspec(firstresult=True)
     def zoo_training(self, base: Base, device: Device) -> Training | None:
         """Say how to train on this device."""
+
+    @hookspec(firstresult=True)
+    def zoo_tower(self, base: Base) -> Tower | None:
+        """Expose the base's own vision tower, whose features are token embeddings. Read no weights yet."""
+
+    @hookspec(firstresult=True)
+    def zoo_eyes(self, tower: Base | None, own: Tower | None) -> Eyes | None:
+        """Make a vision adapter from the entry's `source`, or the base's `own` tower; refuse what cannot work."""
 
     @hookspec(firstresult=True)
     def zoo_options(self, options: dict[str, Any]) -> dict[str, Any] | None:

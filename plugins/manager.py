@@ -72,6 +72,8 @@ class Plugin:
         top = module if self.origin == BUILT_IN else importlib.import_module(module.__name__.split(".")[0])
         path = Path(inspect.getfile(top))
         files = sorted(path.parent.rglob("*.py")) if path.name == "__init__.py" else [path]
+        if self.origin == BUILT_IN:
+            files += sorted(path.parent.glob("_*.py"))
         behind = "" if self.name == DEFAULT else plugin(DEFAULT).fingerprint
         return hashlib.sha256(b"".join(file.read_bytes() for file in files) + behind.encode()).hexdigest()
 
@@ -80,9 +82,10 @@ class Plugin:
 def plugins() -> dict[str, Plugin]:
     """The built-in plugins and those of the entry-point group `zoo`, none of them imported yet."""
     found = {}
-    for package in ("zoo.bases", "zoo.vision"):
+    for package in ("zoo.bases", "zoo.vision", "zoo.formats"):
         for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
-            found[module.name] = Plugin(module.name, f"{package}.{module.name}", BUILT_IN)
+            if not module.name.startswith("_"):
+                found[module.name] = Plugin(module.name, f"{package}.{module.name}", BUILT_IN)
     for point in entry_points(group="zoo"):
         origin = f"{point.dist.name} {point.dist.version}" if point.dist else point.module
         name = f"{point.name}@{point.module}" if point.name in found else point.name

@@ -134,9 +134,21 @@ class Torso:
 
         return torch.from_numpy(array).to(self.device)
 
+    def embed(self, batch: Batch) -> torch.Tensor:
+        """Token embeddings, with each image's own in its place."""
+        import torch
+
+        embedded = self.model.get_input_embeddings()(self.tensor(batch.ids))
+        if not batch.images:
+            return embedded
+        values = torch.cat([image.values for _, image in batch.images]).to(embedded.dtype)
+        return embedded.index_copy(0, self.tensor(batch.image_tokens), values)
+
     def inputs(self, batch: Batch) -> dict[str, torch.Tensor]:
         """The model's arguments that have one value a token, with tokens on the first axis."""
-        inputs = {"input_ids": self.tensor(batch.ids)}
+        inputs = (
+            {"inputs_embeds": self.embed(batch)} if batch.images else {"input_ids": self.tensor(batch.ids)}
+        )
         if getattr(self, "packs", False):
             inputs["position_ids"] = self.tensor(batch.positions + self.first_position)
         return inputs
@@ -180,15 +192,12 @@ class Torso:
     @cached_property
     def lm_head(self) -> torch.Tensor:
         """The output embedding, one row a token."""
-        from safetensors import safe_open
-
         if self.causal and getattr(self.model.config, "tie_word_embeddings", False):
             return self.model.get_input_embeddings().weight
         names = self.base.tensor_names() if self.causal else {}
         for name in ("lm_head.weight", "embed_out.weight"):
             if name in names:
-                with safe_open(names[name], "pt") as tensors:
-                    return tensors.get_tensor(name).to(self.device)
+                return self.base.tensor(name).to(self.device)
         raise InputError(f"{self.base.source} is not a causal language model with an output head")
 
     def lm_logits(self, states: torch.Tensor, token_ids: Sequence[int] | None = None) -> torch.Tensor:

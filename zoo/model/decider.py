@@ -15,6 +15,7 @@ from zoo.model.answers import Floats, Reply, Usage, answer, softmax
 from zoo.model.layouts import Asked
 from zoo.model.network import load_torso, read_states
 from zoo.model.prompts import Prompt, Prompter, batches
+from zoo.model.sight import Sight
 from zoo.model.tokens import Tokens
 from zoo.model.weights import Weights
 from zoo.plugins import CheckError, Device, InputError
@@ -28,7 +29,6 @@ class Decider:
 
     def __init__(self, weights: Weights, device: Device, name: str = "unnamed") -> None:
         self.name, self.spec, self.device = name, weights.spec, device
-        self.prompter = Prompter(self.spec.prompt, Tokens(weights.tokenizer_json))
         self.torso = load_torso(self.spec.base, self.spec.layers, device, self.spec.final_norm)
         if self.spec.prompt.order_free and not self.torso.packs:
             raise CheckError(
@@ -36,7 +36,10 @@ class Decider:
             )
         if weights.adapter:
             weights.adapter.merge_into(self.torso.model)
-        self.head = weights.build_head().to(device.name)
+        self.head: torch.nn.Module = weights.build_head().to(device.name)
+        vision = self.spec.vision
+        self.sight = Sight(vision, self.spec.base, self.torso, device, weights.projector) if vision else None
+        self.prompter = Prompter(self.spec.prompt, Tokens(weights.tokenizer_json), self.sight)
         self._lock = threading.Lock()
 
     def __repr__(self) -> str:
@@ -62,9 +65,8 @@ class Decider:
     def prepare(self, raw: Any) -> tuple[Request, list[Prompt]]:
         """Check and tokenise one request. Every refusal happens here."""
         request = Request.parse(parse_json(raw) if isinstance(raw, str) else raw, self.spec.questions)
-        if request.images:
-            raise InputError(f"{self.name} is a text-only model, and cannot take images")
-        return request, self.prompter.prompts(request.state, [Asked(q) for q in request.questions.values()])
+        asked = [Asked(question) for question in request.questions.values()]
+        return request, self.prompter.prompts(request.state, asked, request.images)
 
     def reply(self, prepared: Sequence[tuple[Request, list[Prompt]]]) -> list[Reply]:
         logits = iter(self.logits([prompt for _, prompts in prepared for prompt in prompts]))
@@ -83,7 +85,7 @@ class Decider:
         found: list[list[Floats]] = [[] for _ in prompts]
         for indices in batches(prompts, token_budget(self.device)):
             with self._lock, torch.inference_mode():
-                states = read_states(self.torso, [prompts[index] for index in indices])
+                states = read_states(self.torso, [prompts[index] for index in indices], self.sight)
                 padded = states.logits(self.head).cpu().numpy()
             if not np.isfinite(padded).all():
                 raise CheckError(

@@ -1,5 +1,7 @@
 """Heads: they score each option's state against its question's. They always run in fp32."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import nn
 
@@ -49,3 +51,19 @@ class BilinearHead(Head):
 
 
 HEADS: dict[str, type[Head]] = {"pointer": PointerHead, "bilinear": BilinearHead}
+
+
+class SideBySide(nn.Module):
+    """Several heads, each on its own slice of the states. Its logits have a last axis for the head."""
+
+    def __init__(self, heads: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.heads = nn.ModuleList(heads)
+
+    def forward(self, queries: torch.Tensor, options: torch.Tensor, owner: torch.Tensor) -> torch.Tensor:
+        parts = zip(
+            self.heads, queries.chunk(len(self.heads), 1), options.chunk(len(self.heads), 1), strict=True
+        )
+        return torch.stack(
+            [head(own_queries, own_options, owner) for head, own_queries, own_options in parts], -1
+        )

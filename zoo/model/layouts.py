@@ -11,7 +11,7 @@ from typing import Any
 from zoo.data.questions import Question
 from zoo.model.spec import PromptSpec
 from zoo.model.tokens import Tokens
-from zoo.plugins.errors import InputError
+from zoo.plugins import Frame, InputError
 
 Span = tuple[int, int]
 
@@ -52,13 +52,20 @@ class Layout(ABC):
         return self.spec.start_ids
 
     @abstractmethod
-    def state(self, state: Any) -> list[int]: ...
+    def state(self, state: Any, images: int = 0, frame: Frame | None = None) -> list[list[int]]:
+        """The state's tokens, in one piece more than there are images: an image goes between each two."""
 
     @abstractmethod
     def question(self, question: Question, order: Sequence[int]) -> Written: ...
 
     def order(self, question: Question) -> Sequence[int]:
         return range(len(question.names))
+
+    def _around(self, before: str, images: int, frame: Frame | None, after: str) -> list[list[int]]:
+        """Text around images that each have a line of their own."""
+        opening, closing = (frame.before_text, frame.after_text + "\n") if frame else ("", "\n")
+        starts, ends = [before, *[closing] * images], [*[opening] * images, after]
+        return [self.tokens.ids(start + end) for start, end in zip(starts, ends, strict=True)]
 
     def _lines(self, before: str, lines: list[str], after: str) -> Written:
         """Tokenise as one text. An option's span is the tokens that lie wholly inside its line."""
@@ -79,10 +86,10 @@ class Compact(Layout):
 
     can_be_order_free = True
 
-    def state(self, state: Any) -> list[int]:
+    def state(self, state: Any, images: int = 0, frame: Frame | None = None) -> list[list[int]]:
         if isinstance(state, dict):
             state = "\n".join(f"{key}: {as_text(value)}" for key, value in state.items())
-        return self._piece(as_text(state))
+        return [*([] for _ in range(images)), self._piece(as_text(state))]
 
     def _piece(self, text: str) -> list[int]:
         return self.tokens.ids(text) + (self.spec.end_ids or self.tokens.ids("\n"))
@@ -123,15 +130,18 @@ def _words(text: str) -> set[str]:
 class Strands(Layout):
     """The prompt of Strands Decider, byte for byte."""
 
-    HEADERS = {  # noqa: RUF012
+    HEADERS = {
         "noul": "Decide whether the statement is true of the state.",
         "choice": "Select exactly one option.",
         "score": "Rate the state against the ordered levels below (lowest first).",
     }
     NOUL_DEFAULTS = ("the statement does not hold for this state", "the statement holds for this state")
 
-    def state(self, state: Any) -> list[int]:
-        return self.tokens.ids(f"<state>\n{as_text(state, 2)}\n</state>\n")
+    def state(self, state: Any, images: int = 0, frame: Frame | None = None) -> list[list[int]]:
+        text = as_text(state, 2)
+        return self._around(
+            "<state>\n", images, frame, f"{text}\n</state>\n" if text or not images else "</state>\n"
+        )
 
     @classmethod
     def descriptions(cls, question: Question) -> list[str]:
@@ -160,8 +170,8 @@ class Ptr14(Layout):
         # A chat template writes its own start token.
         return self.tokens.trusted(self.spec.chat[0]) if self.spec.chat else self.spec.start_ids
 
-    def state(self, state: Any) -> list[int]:
-        return self.tokens.ids(f"State:\n{as_text(state)}\n\n")
+    def state(self, state: Any, images: int = 0, frame: Frame | None = None) -> list[list[int]]:
+        return self._around("State:\n", images, frame, f"{as_text(state)}\n\n")
 
     def question(self, question: Question, order: Sequence[int]) -> Written:
         texts = [one_line(as_text(text)) for text in question.descriptions]

@@ -1,13 +1,14 @@
 """Prompts in, logits out: the torso, the readout and the head."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 from zoo.hardware import DTYPES
 from zoo.model.prompts import Prompt
+from zoo.model.sight import Sight
 from zoo.plugins import Base, Device, Torso
 from zoo.plugins.batch import Batch
 from zoo.plugins.manager import Plugin, plugin
@@ -43,12 +44,21 @@ class States:
         counts = torch.tensor(self.counts, device=self.queries.device)
         present = torch.arange(max(self.counts), device=counts.device) < counts[:, None]
         flat = head(self.queries, self.options, present.nonzero()[:, 0])
-        return flat.new_full(present.shape, ABSENT).masked_scatter(present, flat)
+        return flat.new_full((*present.shape, *flat.shape[1:]), ABSENT).index_put((present,), flat)
 
 
-def read_states(torso: Torso, prompts: Sequence[Prompt]) -> States:
-    """Encode the prompts together, and average the states of each span that is read."""
+def batch_of(prompts: Sequence[Prompt], sight: Sight | None) -> Batch:
     batch = Batch([prompt.tree for prompt in prompts])
+    if sight and batch.images:
+        embedded = sight.embed([features for _, features in batch.images])
+        pairs = zip(batch.images, embedded, strict=True)
+        batch.images = [(start, replace(features, values=values)) for (start, features), values in pairs]
+    return batch
+
+
+def read_states(torso: Torso, prompts: Sequence[Prompt], sight: Sight | None = None) -> States:
+    """Encode the prompts together, and average the states of each span that is read."""
+    batch = batch_of(prompts, sight)
     placed = [
         (read, start) for prompt, start in zip(prompts, batch.bounds, strict=False) for read in prompt.reads
     ]

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from zoo.model.layouts import LAYOUTS, Asked, Span
+from zoo.model.sight import Sight
 from zoo.model.spec import PromptSpec
 from zoo.model.tokens import Tokens
+from zoo.plugins import Features, Frame, InputError, WindowError
 from zoo.plugins.batch import SEES_ALL_LEAVES, Ints, Tree
-from zoo.plugins.errors import WindowError
 
 MAX_OPTION_TOKENS = 32768
 """Order-free options share positions, so the window does not bound their sum; this does."""
@@ -45,16 +46,35 @@ class Branch:
     options: list[Span]
 
 
+@dataclass(frozen=True)
+class Trunk:
+    ids: Ints
+    images: list[tuple[int, Features]]
+
+
 class Prompter:
-    def __init__(self, spec: PromptSpec, tokens: Tokens) -> None:
-        self.spec, self.tokens = spec, tokens
+    def __init__(self, spec: PromptSpec, tokens: Tokens, sight: Sight | None = None) -> None:
+        self.spec, self.tokens, self.sight = spec, tokens, sight
         self.layout = LAYOUTS[spec.layout](spec, tokens)
 
-    def prompts(self, state: Any, questions: Sequence[Asked]) -> list[Prompt]:
+    def prompts(self, state: Any, questions: Sequence[Asked], images: Sequence[Any] = ()) -> list[Prompt]:
         """Prompts whose reads, one after another, are these questions. Nothing is ever cut."""
-        trunk = np.array(self.layout.opening() + self.layout.state(state), np.int64)
-        branches = [self._branch(asked, len(trunk)) for asked in questions]
+        trunk = self.trunk(state, images)
+        branches = [self._branch(asked, len(trunk.ids)) for asked in questions]
         return [self._join(trunk, group) for group in self._sharing_a_state(branches)]
+
+    def trunk(self, state: Any, images: Sequence[Any]) -> Trunk:
+        seen, frame = [], Frame()
+        if images:
+            if self.sight is None:
+                raise InputError("this is a text-only model, and it cannot take images")
+            seen, frame = self.sight.look(images), self.sight.eyes.tower.frame
+        first, *later = self.layout.state(state, len(seen), frame)
+        ids, placed = self.layout.opening() + first, []
+        for features, piece in zip(seen, later, strict=True):
+            placed.append((len(ids) + len(frame.before), features))
+            ids += frame.before + [0] * len(features.values) + frame.after + piece
+        return Trunk(np.array(ids, np.int64), placed)
 
     def _branch(self, asked: Asked, trunk: int) -> Branch:
         order = self.layout.order(asked.question) if asked.order is None else asked.order
@@ -84,8 +104,8 @@ class Prompter:
         """In an encoder the state attends to its question, so it cannot be shared."""
         return by_budget(((b, len(b.ids)) for b in branches), MAX_BRANCH_TOKENS if self.spec.causal else 0)
 
-    def _join(self, trunk: Ints, branches: list[Branch]) -> Prompt:
-        spec, shared = self.spec, len(trunk)
+    def _join(self, trunk: Trunk, branches: list[Branch]) -> Prompt:
+        spec, shared = self.spec, len(trunk.ids)
         reads, start = [], shared
         for branch in branches:
             options = [(start + first, start + stop) for first, stop in branch.options]
@@ -100,12 +120,13 @@ class Prompter:
             start = end
         sizes = [shared, *(len(branch.ids) for branch in branches)]
         tree = Tree(
-            ids=np.concatenate([trunk, *(branch.ids for branch in branches)]),
+            ids=np.concatenate([trunk.ids, *(branch.ids for branch in branches)]),
             positions=np.concatenate(
                 [np.arange(shared), *(shared + branch.positions for branch in branches)]
             ),
             branch=np.repeat(np.arange(len(sizes)), sizes).clip(0 if spec.causal else 1),
             leaf=np.concatenate([np.zeros(shared, np.int64), *(branch.leaf for branch in branches)]),
+            images=trunk.images,
         )
         return Prompt(tree, reads)
 

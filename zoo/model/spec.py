@@ -33,6 +33,16 @@ class HeadSpec(Part):
     dim: int
 
 
+class VisionSpec(Part):
+    name: str
+    plugin: str
+    tower: Pinned | None
+    """None for the base's own. Its options hold the preprocessing."""
+    max_pixels: int | None
+    max_side: int | None = None
+    has_projector: bool = False
+
+
 class Spec(Part):
     format: int = PACKAGE_FORMAT
     base: Pinned
@@ -42,6 +52,7 @@ class Spec(Part):
     """Whether the base's weights already hold the update, so that there is no adapter."""
     prompt: PromptSpec
     head: HeadSpec
+    vision: VisionSpec | None = None
     start: str | None = None
     """Names the first weights. Heads can be averaged only if they grew from the same ones."""
     ordinal_smoothing: float = 0.0

@@ -17,6 +17,7 @@ from zoo.plugins.errors import InputError
 from zoo.registry.fields import validated
 
 MANIFEST, HEAD, TOKENIZER, ADAPTER = "zoo.json", "pointer.safetensors", "tokenizer.json", "adapter"
+PROJECTOR = "projector.safetensors"
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Weights:
     adapter: Adapter | None
     """None if the base already holds the update."""
     head: Tensors
+    projector: Tensors | None = None
 
     def with_spec(self, **changes: Any) -> Self:
         return replace(self, spec=self.spec.model_copy(update=changes))
@@ -41,6 +43,8 @@ class Weights:
         write_json(folder / MANIFEST, self.spec.model_dump(mode="json"))
         (folder / TOKENIZER).write_text(self.tokenizer_json, encoding="utf-8")
         save_file(self.head, folder / HEAD)
+        if self.projector:
+            save_file(self.projector, folder / PROJECTOR)
         if self.adapter:
             self.adapter.save(folder / ADAPTER, self.spec.base.source)
 
@@ -48,9 +52,9 @@ class Weights:
     def read(cls, folder: Path) -> Self:
         spec = read_spec(folder)
         adapter = None if spec.merged else Adapter.read(folder / ADAPTER)
-        weights = cls(
-            spec, (folder / TOKENIZER).read_text(encoding="utf-8"), adapter, read_tensors(folder / HEAD)
-        )
+        projector = read_tensors(folder / PROJECTOR) if spec.vision and spec.vision.has_projector else None
+        tokenizer_json = (folder / TOKENIZER).read_text(encoding="utf-8")
+        weights = cls(spec, tokenizer_json, adapter, read_tensors(folder / HEAD), projector)
         weights.build_head(where=folder / HEAD)
         return weights
 

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from zoo.files import digest_of, file_digest, home, write_json
 from zoo.plugins import Base, InputError
 from zoo.plugins.errors import DamageError, located
 from zoo.plugins.manager import Plugin, claimant, plugin
 from zoo.registry import Registry
+from zoo.registry.fields import explained
 from zoo.registry.schema import BaseEntry
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -69,7 +70,9 @@ def pinned_revision(source: str, revision: str | None) -> str:
     """The commit that a branch or tag named when it was first used here."""
     if known := known_revision(source, revision):
         return known
-    config = Base(source, revision).file("config.json")
+    config = Base(source, revision).file("config.json") or Base(source, revision).file(
+        "open_clip_config.json"
+    )
     if config is None:
         raise InputError(f"{source} has no config.json")
     home().mkdir(parents=True, exist_ok=True)
@@ -78,6 +81,14 @@ def pinned_revision(source: str, revision: str | None) -> str:
         first_use = {f"{source}@{revision or 'main'}": config.parent.name}
         write_json(home() / REVISIONS, first_use | _recorded_revisions())
     return pinned_revision(source, revision)
+
+
+def checked_options(reader: Plugin, options: dict[str, Any]) -> dict[str, Any]:
+    """A plugin may check its options with pydantic."""
+    try:
+        return reader.call("options", options=options)
+    except ValidationError as report:
+        raise explained(report, "options") from None
 
 
 def pin(name: str, source: str, revision: str | None, reader: Plugin, options: dict[str, Any]) -> Pinned:
@@ -123,7 +134,7 @@ class NamedBase:
     @cached_property
     def options(self) -> dict[str, Any]:
         with located(f"base {self.name!r}"):
-            return self.plugin.call("options", options=self.entry.options)
+            return checked_options(self.plugin, self.entry.options)
 
     @property
     def unpinned(self) -> Base:

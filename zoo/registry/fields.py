@@ -55,13 +55,17 @@ M = TypeVar("M", bound=BaseModel)
 
 
 def validated(model: type[M], raw: Any, where: str = "", context: dict[str, Any] | None = None) -> M:
-    """Validate, and turn pydantic's report into one sentence that names the key and the value."""
     try:
         return model.model_validate(raw, context=context)
     except ValidationError as report:
-        error = report.errors()[0]
-        cause = error["msg"].removeprefix("Value error, ")
-        if error["type"] not in ("value_error", "missing"):
-            cause += f"; got {error['input']!r:.80}"
-        key = ".".join(map(str, error["loc"]))
-        raise InputError(": ".join(part for part in (where, key, cause) if part)) from None
+        raise explained(report, where) from None
+
+
+def explained(report: ValidationError, where: str) -> InputError:
+    """pydantic's report as one sentence that names the key and the value."""
+    error = report.errors()[0]
+    cause = error["msg"].removeprefix("Value error, ")
+    if error["type"] not in ("value_error", "missing"):
+        cause += f"; got {error['input']!r:.80}"
+    key = ".".join(map(str, error["loc"]))
+    return InputError(": ".join(part for part in (where, key, cause) if part))

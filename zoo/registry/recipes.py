@@ -76,6 +76,33 @@ class Settings(Entry):
     teacher: Ref | None = Field(None, description="A file from `zoo teach`, or a model to label the rows")
     teacher_types: list[Kind] = Field(list(KINDS), description="Question types that `teacher` is used for")
     teacher_agree: bool = Field(False, description="Use `teacher` only where it agrees with the label")
+    teacher_mix: Annotated[float, Field(ge=0, le=1)] = Field(
+        0.0, description="The teacher's share in the label"
+    )
+    loss_mean: Literal["term", "row"] = Field(
+        "term", description="Average each term over its own rows, or over all"
+    )
+
+    vision: str | None = Field(None, description="The vision entry, unless the arm names one")
+    max_pixels: PositiveInt = Field(400_000, description="Larger images are shrunk to this area")
+    objective: Literal["decide", "caption"] = Field(
+        "decide", description="`caption` trains the projector alone"
+    )
+    projector_lr: PositiveFloat | None = Field(
+        None, description="Peak rate of the projector; unset, 1e-5 once aligned"
+    )
+    projector_start: Literal["fitted", "random"] = Field(
+        "fitted", description="`fitted`: solved from the rows"
+    )
+    blind_share: Share = Field(0.15, description="Share of image rows that get a copy with no image")
+    blind_target: Literal["uniform", "anchor"] = Field(
+        "uniform", description="What such a copy is trained toward"
+    )
+    replay: Refs = Field([], description="Text rows to mix in, so that an image stage does not forget text")
+    replay_rows: PositiveInt | None = Field(
+        None, description="Cap on a stage's text rows, if it has image rows"
+    )
+    replay_noul_rows: PositiveInt | None = Field(None, description="How many of those are yes/no")
 
 
 class Stage(Settings):

@@ -39,6 +39,8 @@ class Shape(Entry):
     width: PositiveInt
     parameters: PositiveInt
     linear_parameters: PositiveInt
+    window: PositiveInt | None = None
+    causal: bool | None = None
 
 
 class BaseEntry(Entry):

@@ -1,0 +1,207 @@
+"""Vision transformers from three libraries' checkpoint layouts, behind one call: pixels in, tokens out."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from zoo.plugins import Base, Cut, InputError, load_model, read_config
+
+if TYPE_CHECKING:
+    import torch
+
+RESAMPLING = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
+
+
+class Encoder(ABC):
+    """Its `layers` option keeps only the first layers; the final norm still applies."""
+
+    def __init__(self, base: Base) -> None:
+        self.base, self.layers = base, base.options.get("layers")
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """`size`, `patch` and `width`, and the `mean`, `std` and `resample` that it was trained with."""
+
+    @abstractmethod
+    def load(self, dtype: torch.dtype) -> Any: ...
+
+    @abstractmethod
+    def run(self, model: Any, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Normed tokens, any class tokens first, and the tower's own summary of each image."""
+
+    def _check_layers(self, depth: int) -> None:
+        if self.layers and self.layers > depth:
+            raise InputError(f"{self.base.source} has {depth} layers, so {self.layers} cannot be kept")
+
+
+class TransformersEncoder(Encoder):
+    @cached_property
+    def config(self) -> Any:
+        config = read_config(self.base)
+        config = getattr(config, "vision_config", config)
+        if not all(isinstance(getattr(config, key, None), int) for key in ("patch_size", "hidden_size")):
+            raise InputError(f"{self.base.source} is not a vision transformer with one patch size")
+        self._check_layers(config.num_hidden_layers)
+        return config
+
+    def describe(self) -> dict[str, Any]:
+        name = "preprocessor_config.json"
+        stated = self.base.read_json(name) if self.base.file(name) else {}
+        size = (stated.get("do_center_crop") and stated.get("crop_size")) or stated.get("size")
+        if isinstance(size, dict):
+            size = size.get("height") or size.get("shortest_edge")
+        return {
+            **{"size": size or self.config.image_size, "patch": self.config.patch_size},
+            "width": self.config.hidden_size,
+            **{"mean": stated.get("image_mean", [0.5] * 3), "std": stated.get("image_std", [0.5] * 3)},
+            "resample": RESAMPLING.get(stated.get("resample", 2), "bilinear"),
+        }
+
+    def load(self, dtype: torch.dtype) -> Any:
+        import copy
+
+        from transformers import MODEL_MAPPING
+
+        config = copy.deepcopy(self.config)
+        cut, config.num_hidden_layers = (
+            Cut(config, config.num_hidden_layers),
+            self.layers or config.num_hidden_layers,
+        )
+        model_class = MODEL_MAPPING[type(config)]
+        return load_model(model_class, self.base, cut, dtype)
+
+    def run(self, model: Any, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        output = model(pixel_values=pixels)
+        tokens = output.last_hidden_state
+        return tokens, tokens[:, 0] if output.pooler_output is None else output.pooler_output
+
+
+def _library(name: str) -> Any:
+    try:
+        return import_module(name)
+    except ModuleNotFoundError:
+        raise InputError(f"this tower needs {name}; install decider-zoo[towers]") from None
+
+
+class TimmEncoder(Encoder):
+    """A folder or Hub repository as timm writes it: `config.json` and `model.safetensors`."""
+
+    def _facts(self) -> tuple[str, dict[str, Any], dict[str, Any]]:
+        """The architecture's name, its arguments, and how images are prepared."""
+        config = self.base.config
+        if "architecture" not in config:
+            raise InputError(f"{self.base.source} is not in timm's layout: its config names no architecture")
+        return config["architecture"], config.get("model_args", {}), config.get("pretrained_cfg", {})
+
+    def _build(self) -> Any:
+        name, arguments, _ = self._facts()
+        # timm builds some SigLIP towers with exact GELU, though all were trained with the tanh form.
+        activation = {"act_layer": "gelu_tanh"} if "siglip" in name else {}
+        model = _library("timm").create_model(name, **{**activation, **arguments, "num_classes": 0})
+        if not hasattr(model, "blocks") or not hasattr(model, "patch_embed"):
+            raise InputError(f"{name} is not a plain vision transformer")
+        self._check_layers(len(model.blocks))
+        return model
+
+    def describe(self) -> dict[str, Any]:
+        import torch
+
+        with torch.device("meta"):
+            model = self._build()
+        name, _, stated = self._facts()
+        stated = {**model.pretrained_cfg, **stated}
+        return {
+            **{"size": model.patch_embed.img_size[0], "patch": model.patch_embed.patch_size[0]},
+            **{"width": model.embed_dim, "mean": list(stated["mean"]), "std": list(stated["std"])},
+            "resample": "bilinear" if "siglip" in name else stated["interpolation"],
+        }
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        from safetensors.torch import load_file
+
+        return load_file(self.base.weights[0])
+
+    def load(self, dtype: torch.dtype) -> Any:
+        model = _fill(self._build(), self._tensors(), self.base)
+        model.blocks = model.blocks[: self.layers]
+        return model.to(dtype)
+
+    def run(self, model: Any, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        tokens = model.forward_features(pixels)
+        return tokens, model.forward_head(tokens, pre_logits=True)
+
+
+class OpenClipEncoder(TimmEncoder):
+    """open_clip's layout. Only the image side is built, from timm or from open_clip's own transformer."""
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self.base.read_json("open_clip_config.json")
+
+    def _facts(self) -> tuple[str, dict[str, Any], dict[str, Any]]:
+        vision = self.config["model_cfg"]["vision_cfg"]
+        pool = {"global_pool": vision["timm_pool"]} if vision.get("timm_pool") else {}
+        return vision.get("timm_model_name", ""), pool, self.config.get("preprocess_cfg", {})
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        from safetensors import safe_open
+
+        path = self.base.file("open_clip_model.safetensors")
+        if path is None:
+            raise InputError(f"{self.base.source} has no open_clip_model.safetensors")
+        prefix = "visual.trunk." if self._facts()[0] else "visual."
+        with safe_open(path, "pt") as file:
+            names = [name for name in file.keys() if name.startswith(prefix)]  # noqa: SIM118
+            return {name.removeprefix(prefix): file.get_tensor(name) for name in names}
+
+    def describe(self) -> dict[str, Any]:
+        name, _, stated = self._facts()
+        if name:
+            return super().describe()
+        open_clip = _library("open_clip")
+        vision = open_clip.CLIPVisionCfg(**self.config["model_cfg"]["vision_cfg"])
+        if not isinstance(vision.layers, int):
+            raise InputError(f"{self.base.source} is not a vision transformer")
+        self._check_layers(vision.layers)
+        return {
+            **{"size": vision.image_size, "patch": vision.patch_size, "width": vision.width},
+            "mean": list(stated.get("mean", open_clip.OPENAI_DATASET_MEAN)),
+            "std": list(stated.get("std", open_clip.OPENAI_DATASET_STD)),
+            "resample": stated.get("interpolation", "bicubic"),
+        }
+
+    def load(self, dtype: torch.dtype) -> Any:
+        if self._facts()[0]:
+            return super().load(dtype)
+        stated = self.config["model_cfg"]
+        no_text = {"layers": 1, "width": 8, "heads": 1, "vocab_size": 2, "context_length": 2}
+        clip = _library("open_clip").CLIP(
+            stated["embed_dim"], stated["vision_cfg"], no_text, stated.get("quick_gelu", False)
+        )
+        model = _fill(clip.visual, self._tensors(), self.base)
+        model.transformer.resblocks = model.transformer.resblocks[: self.layers]
+        model.output_tokens, model.proj = True, None
+        return model.to(dtype)
+
+    def run(self, model: Any, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return super().run(model, pixels) if self._facts()[0] else model(pixels)[::-1]
+
+
+def _fill(model: Any, tensors: dict[str, torch.Tensor], base: Base) -> Any:
+    expected = model.state_dict()
+    if unfilled := [
+        key for key, value in expected.items() if key not in tensors or tensors[key].shape != value.shape
+    ]:
+        raise InputError(f"{base.source}: {len(unfilled)} weights would stay random (first: {unfilled[0]})")
+    model.load_state_dict({key: tensors[key] for key in expected})
+    return model.eval().requires_grad_(False)
+
+
+ENCODERS: dict[str, type[Encoder]] = {
+    "transformers": TransformersEncoder,
+    "timm": TimmEncoder,
+    "open_clip": OpenClipEncoder,
+}
