@@ -9,15 +9,35 @@ if TYPE_CHECKING:
     from zoo.bakeoff.run import run_bakeoff
     from zoo.packages.loading import load
     from zoo.scoring.evaluation import evaluate
+    from zoo.training.derive import calibrate, soup
     from zoo.training.single import train
+    from zoo.training.sweep import sweep
+    from zoo.training.teaching import teach
 
-__all__ = ["CheckError", "InputError", "WindowError", "ZooError", "evaluate", "load", "run_bakeoff", "train"]
+__all__ = [
+    "CheckError",
+    "InputError",
+    "WindowError",
+    "ZooError",
+    "calibrate",
+    "evaluate",
+    "load",
+    "run_bakeoff",
+    "soup",
+    "sweep",
+    "teach",
+    "train",
+]
 
 # Imported at first use, so that `import zoo` loads no torch.
 _MODULES = {
+    "calibrate": "zoo.training.derive",
     "evaluate": "zoo.scoring.evaluation",
     "load": "zoo.packages.loading",
     "run_bakeoff": "zoo.bakeoff.run",
+    "soup": "zoo.training.derive",
+    "sweep": "zoo.training.sweep",
+    "teach": "zoo.training.teaching",
     "train": "zoo.training.single",
 }
 

@@ -44,7 +44,9 @@ class Entrant:
             "reused": self.reused,
             **{split: self.scores.get(split) for split in ("selection", "test", "unseen")},
             **{"temperatures": self.scorer.weights.spec.temperatures, "faults": self.faults},
+            "image_temperatures": self.scorer.weights.spec.image_temperatures,
             "training": run and run.effort,
+            "text": run and run.text_scores(),
         }
 
 

@@ -12,9 +12,9 @@ from zoo.hardware import matmul_rate, token_budget
 from zoo.model.layouts import as_text
 from zoo.plugins import Device
 from zoo.training.course import Course
+from zoo.training.learner import activation_bytes
 from zoo.training.run import Run
 from zoo.training.schedule import total_draws
-from zoo.training.student import activation_bytes
 
 CHARACTERS_A_TOKEN = 4.2
 ASSUMED_TOKENS = 250
@@ -39,7 +39,9 @@ def _cost(course: Course, counts: dict[str, int], tokens: float, device: Device)
     shape, size = course.shape, 2 if device.dtype == "bf16" else 4
     linear = shape.linear_parameters * course.layers / shape.layers
     parameters = shape.parameters - shape.linear_parameters + linear
-    tokens += MARKUP_TOKENS[course.stages[0].settings.layout]
+    tokens += MARKUP_TOKENS[course.first_settings.layout]
+    if course.vision and course.vision.entry.source:
+        tokens += course.vision.eyes.tower.tokens or 0
     flops, steps = 2 * linear * tokens * sum(n for split, n in counts.items() if split != "train"), 0
     for stage in course.stages:
         settings = stage.settings
@@ -96,6 +98,8 @@ def dry_run(plan: Plan, device: Device) -> dict[str, Any]:
         }
         if cost["memory_bytes"] > device.memory:
             warnings.append(f"{name} may not fit in the {device.memory / 2**30:.0f} GB of {device.name}.")
+    if is_local and any(row.images for row in plan.splits.train):
+        warnings.append("The time does not include encoding each image, once for each tower.")
     if any(stage.settings.teacher for course in plan.courses.values() for stage in course.stages):
         warnings.append("The time does not include any labelling by a teacher.")
     return {

@@ -53,7 +53,7 @@ class Plan:
                     continue
                 recipe, overrides = arm.recipe or entry.recipe, merge_overrides(entry.set, arm.set)
                 arms[arm_name] = Course.plan(
-                    str(arm.base), recipe, overrides, registry, arm.layers, bool(entry.train)
+                    str(arm.base), recipe, overrides, registry, arm.layers, bool(entry.train), arm.vision
                 )
         plan = cls(name, entry, registry, arms)
         if not entry.train and len({tuple(course.data) for course in plan.courses.values()}) > 1:
@@ -90,7 +90,11 @@ class Plan:
             given = read_parts(self.parts, self.registry)
             if "train" not in given and (missing := [split for split in needed if split not in given]):
                 raise InputError(f"it needs `train` rows, or else `{missing[0]}` rows")
-            return make_splits(given, needed, self.entry.held_out_rows, seen)
+            splits = make_splits(given, needed, self.entry.held_out_rows, seen)
+        for name, course in self.courses.items():
+            with located(f"bake-off {self.name!r}, arm {name!r}"):
+                course.check_rows(splits)
+        return splits
 
     @cached_property
     def commitment(self) -> dict[str, Any]:

@@ -43,6 +43,30 @@ def leaderboard(result: Result) -> Table:
     return header, rows
 
 
+def image_findings(scores: Result, text_scores: Result | None = None) -> list[str]:
+    found = []
+    if "blind_confidence" in scores:
+        figures = (
+            f"{key.replace('_', ' ')} {number(scores[key])}" for key in ("group_accuracy", "blind_confidence")
+        )
+        found.append(f"With images: {', '.join(figures)}.")
+    for name in ("naturalbench", "pope"):
+        if name in scores:
+            found.append(
+                f"{name}: " + ", ".join(f"{key} {number(value)}" for key, value in scores[name].items())
+            )
+    if text_scores and text_scores["n"]:
+        before, after = (number(text_scores[when]["accuracy"]) for when in ("before", "after"))
+        found.append(
+            f"Text accuracy on {text_scores['n']} rows: {before} before the image stage, {after} after."
+        )
+    elif text_scores:
+        found.append(
+            "What the image stage cost on text is unknown: the data and `replay` hold no spare text rows."
+        )
+    return found
+
+
 def findings(result: Result) -> list[str]:
     """What a reader must know besides the leaderboard, the most important first."""
     found = []
@@ -62,6 +86,8 @@ def findings(result: Result) -> list[str]:
             found.append(
                 f"{refused:.1%} of test rows exceed the context window of {name}, and count as wrong."
             )
+        run = arm["runs"][0]
+        found += [f"{name}, first run: {line}" for line in image_findings(run["test"], run["text"])]
         if "unseen_drop" in arm:
             test, unseen = (number(arm["mean"][split]["accuracy"]) for split in ("test", "unseen"))
             found.append(f"{name}: accuracy goes from {test} on test rows to {unseen} on unseen families.")

@@ -128,6 +128,7 @@ def _arm_result(plan: Plan, arm: str, runs: list[Entrant]) -> dict[str, Any]:
         means[split] = {name: None if np.isnan(mean := standing.mean(name)) else mean for name in AVERAGED}
     result = {
         **{"base": spec.base.name, "layers": spec.layers, "recipe": course and course.recipe},
+        "vision": spec.vision and spec.vision.name,
         "overrides": plan.entry.arms[arm].set,
         **{"mean": means, "runs": [run.result(f"{plan.name}.{arm}") for run in runs]},
     }

@@ -52,11 +52,13 @@ def print_scores(title: str, named: dict[str, dict[str, Any]]) -> None:
 
 
 def print_metrics(result: dict[str, Any]) -> None:
+    from zoo.bakeoff.report import image_findings
+
     families = result["by_family"] if len(result["by_family"]) > 1 else {}
     print_scores("family", {**families, "(all)": result})
     competence = ", ".join(f"{kind} {value:.1f}" for kind, value in result["competence"].items())
     print(f"\nRules {result['rules']}. Competence: {competence}.")
-    print(f"Capability, an estimate: {number(result['capability'], 1)}.")
+    print(f"Capability, an estimate: {number(result['capability'], 1)}.", *image_findings(result), sep="\n")
 
 
 def parse_settings(pairs: Sequence[str] | None) -> dict[str, Any]:

@@ -25,6 +25,7 @@ DataOption = Annotated[
     str | None, typer.Option(help="A registry name, a file or a folder. By default, the recipe's.")
 ]
 RecipeOption = Annotated[str, typer.Option(help="See `zoo list recipes`.")]
+VisionOption = Annotated[str | None, typer.Option(help="See `zoo list vision`. By default, the base's own.")]
 SetOption = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a recipe key.")
 ]
@@ -64,16 +65,12 @@ def _show_plan(plan: dict[str, Any]) -> None:
     print(f"Bake-off {plan['name']}, on {plan['device']} in {plan['dtype']}. Nothing was trained.")
     print("Rows: " + ", ".join(f"{count:,} {split}" for split, count in plan["rows"].items()))
     print("Rule: {kind} on {metric}, against {incumbent}\n".format(**plan["rule"]))
-    rows = [
-        [
-            name,
-            arm.get("base") or arm["candidate"],
-            *(number(arm.get(key)) for key in ("layers", "rows", "steps")),
-        ]
-        + [f"{len(arm['to_train'])} of {len(arm['seeds'])}", duration(arm["seconds"])]
-        + [f"{arm['memory_bytes'] / 2**30:.1f} GB" if "memory_bytes" in arm else "-"]
-        for name, arm in plan["arms"].items()
-    ]
+    rows = []
+    for name, arm in plan["arms"].items():
+        sizes = [number(arm.get(key)) for key in ("layers", "rows", "steps")]
+        runs, memory = f"{len(arm['to_train'])} of {len(arm['seeds'])}", arm.get("memory_bytes")
+        cost = [duration(arm["seconds"]), f"{memory / 2**30:.1f} GB" if memory else "-"]
+        rows.append([name, arm.get("base") or arm["candidate"], *sizes, runs, *cost])
     print_table(["arm", "base", "layers", "rows", "steps", "runs to train", "time", "memory"], rows)
     memory = plan["estimated_memory_bytes"] / 2**30
     print(f"\nEstimated: {duration(plan['estimated_seconds'])}, and {memory:.1f} GB of memory at most.")
@@ -98,6 +95,7 @@ def train(
     name: NameOption,
     data: DataOption = None,
     recipe: RecipeOption = "quick",
+    vision: VisionOption = None,
     layers: Annotated[int | None, typer.Option(help="Keep only the first layers.")] = None,
     seed: int = 0,
     settings: SetOption = None,
@@ -109,8 +107,9 @@ def train(
     """Train, calibrate, test and package one model."""
     from zoo import train
 
-    options = {
+    options: dict[str, Any] = {
         "recipe": recipe,
+        "vision": vision,
         "layers": layers,
         "seed": seed,
         "set": parse_settings(settings),
@@ -120,17 +119,17 @@ def train(
 
 
 def _show_run(result: dict[str, Any]) -> None:
+    from zoo.bakeoff.report import image_findings
+
     print_scores("rows", {split: result[split] for split in ("test", "unseen") if split in result})
     effort = result["training"]
     took = "Reused" if result["reused"] else f"Trained in {duration(effort['seconds'])}"
     print(f"\n{took}: {effort['steps']:,} steps, {effort['tokens']:,} tokens.")
+    counts = "{rows:,} rows, {teacher_rows:,} with teacher targets, {anchor_rows:,} anchored"
     for stage in effort["stages"]:
-        print(
-            "Stage {name}: {rows:,} rows, {teacher_rows:,} with teacher targets, {anchor_rows:,} anchored.".format(
-                **stage
-            )
-        )
+        print(f"Stage {stage['name']}: {counts.format(**stage)}.")
     print(
+        *image_findings(result["test"], result["text"]),
         *result["faults"],
         f'Packaged as {result["candidate"]}. Use it: zoo.load("{result["name"]}")',
         sep="\n",

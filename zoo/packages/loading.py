@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from zoo.packages.archive import unpack
-from zoo.packages.shelf import by_digest, read_seen, reference
+from zoo.packages.shelf import by_digest, check_name_is_free, read_seen, reference, shelf
 from zoo.packages.sums import check_sums
 from zoo.plugins.errors import InputError
 from zoo.registry import Registry, read_registry
@@ -91,6 +91,17 @@ def _fetch(source: str, revision: str | None, registry: Registry) -> Path:
             ) from error
     path = registry.path_or_unknown("candidates", source).absolute()
     return path if path.is_dir() else unpack(path)
+
+
+def check_name_for(name: str, run: str, registry: Registry, replace: bool) -> None:
+    """Before any work: the name must be free, or already that of what this run makes."""
+    digest = name in registry.candidates and registry.candidates[name].digest
+    if not (
+        digest
+        and (shelf() / digest).is_dir()
+        and Model(name, shelf() / digest, digest).record.get("run") == run
+    ):
+        check_name_is_free(name, registry, replace)
 
 
 def load(model: str | Path, *, device: str | None = None, precision: str = "auto") -> Decider:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from zoo.kinds import KINDS, Kind
 from zoo.plugins.errors import unknown
 from zoo.registry.schema import Rules
+from zoo.scoring.image_metrics import image_metrics
 from zoo.scoring.predictions import TIER_WEIGHTS, Prediction
 
 Array = NDArray[Any]
@@ -137,7 +138,16 @@ class Scores:
     def summary(self) -> dict[str, Any]:
         families = np.array([prediction.family for prediction in self.predictions])
         by_family = {name: self._summary(families == name) for name in sorted(set(families.tolist()))}
-        return {"rules": self.rules, **self._summary(np.ones(len(families), bool)), "by_family": by_family}
+        result = {"rules": self.rules, **self._summary(np.ones(len(families), bool)), "by_family": by_family}
+        has_images = np.array([bool(prediction.images) for prediction in self.predictions])
+        if has_images.any():
+            result |= image_metrics([prediction for prediction in self.predictions if prediction.images])
+            if not has_images.all():
+                result["by_modality"] = {
+                    "text": self._summary(~has_images),
+                    "image": self._summary(has_images),
+                }
+        return result
 
     def _summary(self, rows: Array) -> dict[str, Any]:
         weights = rows[None].astype(float)

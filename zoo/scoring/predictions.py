@@ -25,14 +25,20 @@ class Prediction:
     family: str = DEFAULT_FAMILY
     tier: str | None = None
     cluster: str | None = None
+    images: int | None = None
+    """How many the row has, if any."""
+    group: str | None = None
+    blind: float | None = None
+    """The top probability with the images removed."""
 
 
 def predictions_for(rows: Sequence[Row], probs: Sequence[Sequence[float] | None]) -> list[Prediction]:
     return [
         Prediction(
-            row.id, row.question.type, len(row.question.names), row.gold, own, row.family, row.tier, name
+            *(row.id, row.question.type, len(row.question.names), row.gold, own),
+            *(row.family, row.tier, cluster, len(row.images) or None, row.group),
         )
-        for row, own, name in zip(rows, probs, clusters(rows), strict=True)
+        for row, own, cluster in zip(rows, probs, clusters(rows), strict=True)
     ]
 
 
@@ -71,7 +77,15 @@ def _parse(raw: dict[str, Any]) -> Prediction:
         raise InputError(f"`n` is {n!r}, which does not fit a {kind} with {len(probs or ())} probabilities")
     if not is_amount(gold) or gold % 1 or gold >= n:
         raise InputError(f"`gold` is {gold!r}; it must be an index from 0 to {n - 1}")
-    text = {key: str(raw[key]).strip() for key in ("family", "tier", "cluster") if raw.get(key) is not None}
-    if "tier" in text:
-        text["tier"] = text["tier"].lower()
-    return Prediction(str(raw.get("id", "")), kind, int(n), int(gold), probs, **text)
+    extra = {key: raw[key] for key in ("images", "blind") if raw.get(key) is not None}
+    for key, value in extra.items():
+        if not is_amount(value):
+            raise InputError(f"`{key}` must be a number; got {value!r}")
+    extra |= {
+        key: str(raw[key]).strip()
+        for key in ("family", "tier", "cluster", "group")
+        if raw.get(key) is not None
+    }
+    if "tier" in extra:
+        extra["tier"] = extra["tier"].lower()
+    return Prediction(str(raw.get("id", "")), kind, int(n), int(gold), probs, **extra)

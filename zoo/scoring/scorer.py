@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from zoo.data.rows import Row, rows_digest
 from zoo.files import write_json
 from zoo.model.answers import Floats, softmax
 from zoo.model.decider import Decider, chunks
+from zoo.model.sight import storing
+from zoo.model.spec import Spec
 from zoo.model.weights import Weights
 from zoo.plugins import Device, WindowError
 from zoo.plugins.errors import located
@@ -43,7 +46,10 @@ class Scorer:
 
         def build(folder: Path) -> None:
             decider = self.decider
-            with progress(f"{self.name}: scoring {split}", len(rows)) as advance:
+            with (
+                storing(decider.sight, rows),
+                progress(f"{self.name}: scoring {split}", len(rows)) as advance,
+            ):
                 found = row_logits(decider, rows, advance)
             write_json(folder / "logits.json", [None if row is None else row.tolist() for row in found])
 
@@ -53,15 +59,27 @@ class Scorer:
         stored = json.loads((step.folder / "logits.json").read_bytes())
         return [None if row is None else np.array(row) for row in stored]
 
+    def probabilities(self, rows: Sequence[Row], split: str) -> list[list[float] | None]:
+        return calibrated(self.weights.spec, rows, self.logits(rows, split) if rows else [])
+
     def predictions(self, rows: Sequence[Row], split: str = "rows") -> list[Prediction]:
-        temperature = self.weights.spec.temperature
-        probs = [
-            None
-            if logits is None
-            else softmax(logits, temperature(row.question.type, bool(row.images))).tolist()
-            for row, logits in zip(rows, self.logits(rows, split), strict=True)
+        """A row with images is also asked without them, to see how sure the model is when blind."""
+        blind_rows = [replace(row, images=()) if row.images else None for row in rows]
+        distinct = {row.key: row for row in blind_rows if row}
+        answers = zip(distinct, self.probabilities(list(distinct.values()), f"{split}, blind"), strict=True)
+        confidence = {key: probs and max(probs) for key, probs in answers}
+        found = predictions_for(rows, self.probabilities(rows, split))
+        return [
+            replace(own, blind=confidence[blind.key] or None) if blind else own
+            for own, blind in zip(found, blind_rows, strict=True)
         ]
-        return predictions_for(rows, probs)
+
+
+def calibrated(spec: Spec, rows: Sequence[Row], logits: Sequence[Floats | None]) -> list[list[float] | None]:
+    return [
+        None if own is None else softmax(own, spec.temperature(row.question.type, bool(row.images))).tolist()
+        for row, own in zip(rows, logits, strict=True)
+    ]
 
 
 def request_for(row: Row) -> Request:

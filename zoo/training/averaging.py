@@ -34,22 +34,28 @@ def average(members: Sequence[Weights], names: Sequence[str], head: HeadChoice =
         tensors = _stacked_head([member.head for member in members])
         changes = {"head": first.spec.head.model_copy(update={"dim": len(tensors["q.bias"])}), "start": None}
     elif one_start:
-        tensors, changes = (
-            {key: torch.stack([m.head[key] for m in members]).mean(0) for key in first.head},
-            {},
-        )
+        tensors, changes = _mean([member.head for member in members]), {}
     else:
         raise InputError(
             "these heads grew from different first weights, so their mean is noise; share an `init_seed`"
         )
     adapter = _stacked_adapter([member.adapter for member in members if member.adapter])
     same_questions = all(member.spec.questions == first.spec.questions for member in members)
-    return Weights(first.spec, first.tokenizer_json, adapter, tensors).with_spec(
+    projectors = [member.projector for member in members if member.projector]
+    if projectors and not one_start:
+        raise InputError("these projectors grew from different first weights, so their mean is noise")
+    return Weights(
+        first.spec, first.tokenizer_json, adapter, tensors, _mean(projectors) if projectors else None
+    ).with_spec(
         **changes,
         temperatures={},
         image_temperatures={},
         questions=first.spec.questions if same_questions else {},
     )
+
+
+def _mean(members: Sequence[Tensors]) -> Tensors:
+    return {key: torch.stack([member[key] for member in members]).mean(dim=0) for key in members[0]}
 
 
 def _traits(weights: Weights) -> dict[str, Any]:
@@ -59,6 +65,7 @@ def _traits(weights: Weights) -> dict[str, Any]:
         "their plugin": (spec.base.plugin, spec.base.options),
         "depth": spec.layers,
         **{f"their prompt's {key}": value for key, value in spec.prompt},
+        "their vision adapter": spec.vision,
         "the final norm": spec.final_norm,
         "the kind of head": spec.head.kind,
         "their tokenizer": digest_of(weights.tokenizer_json),

@@ -13,12 +13,14 @@ from zoo.data.rows import Row
 from zoo.files import digest_of
 from zoo.hardware import token_budget
 from zoo.model.answers import Floats, softmax
-from zoo.model.layouts import Strands, as_text
+from zoo.model.decider import chunks
+from zoo.model.layouts import Asked, Strands, as_text
 from zoo.model.network import load_torso, read_states
-from zoo.model.prompts import Prompt, Read, batches
+from zoo.model.prompts import Prompt, Prompter, Read, batches
+from zoo.model.sight import Sight
 from zoo.model.spec import PromptSpec
 from zoo.model.tokens import Tokens, chat_frame
-from zoo.plugins import Device, InputError, Torso
+from zoo.plugins import Device, InputError, Torso, WindowError
 from zoo.plugins.batch import Tree
 from zoo.progress import progress
 from zoo.registry.bases import Pinned
@@ -40,14 +42,14 @@ class Query:
 
     key: str
     order: Sequence[int]
-    ids: Callable[[], list[int]]
+    tree: Callable[[], Tree]
 
 
 class Frozen:
     """A whole base with no adapter. It is loaded only if some answer is not stored yet."""
 
-    def __init__(self, base: Pinned, device: Device) -> None:
-        self.base, self.device = base, device
+    def __init__(self, base: Pinned, device: Device, sight: Sight | None = None) -> None:
+        self.base, self.device, self.sight = base, device, sight
 
     @cached_property
     def torso(self) -> Torso:
@@ -58,12 +60,18 @@ class Frozen:
         return Tokens(self.torso.tokenizer.backend_tokenizer.to_str())
 
     @cached_property
-    def _strands(self) -> Strands:
+    def _numbered(self) -> Prompter:
         spec = PromptSpec(
-            **{"layout": "strands", "query": "last", "option": "last", "causal": True, "order_free": False},
-            **{"window": self.torso.window, "start_ids": self.torso.start_ids, "end_ids": []},
+            layout="strands",
+            query="last",
+            option="last",
+            causal=True,
+            order_free=False,
+            window=self.torso.window,
+            start_ids=self.torso.start_ids,
+            end_ids=[],
         )
-        return Strands(spec, self.tokens)
+        return Prompter(spec, self.tokens, self.sight)
 
     @cached_property
     def _teacher_frame(self) -> tuple[list[int], list[int]]:
@@ -76,19 +84,24 @@ class Frozen:
     def anchors(self, draws: Sequence[Draw]) -> list[Floats | None]:
         """The answer to each numbered prompt, with the options in the order that the student sees."""
 
+        eyes = self.sight.identity if self.sight else None
+
         def query(draw: Draw) -> Query:
-            state, question = draw.row.state, draw.asked.question
-            order = draw.asked.order or range(len(question.names))
-            shown = [[question.names[index], Strands.descriptions(question)[index]] for index in order]
-            key = digest_of([as_text(state, 2), question.type, as_text(question.instructions, 2), shown])
+            row, question = draw.row, draw.asked.question
+            order, texts = draw.asked.order or range(len(question.names)), Strands.descriptions(question)
+            shown = [
+                question.type,
+                as_text(question.instructions, 2),
+                [[question.names[i], texts[i]] for i in order],
+            ]
+            key = digest_of([as_text(row.state, 2), shown, row.image_digests, eyes if row.images else None])
+            return Query(
+                key,
+                order,
+                lambda: self._numbered.prompts(row.state, [Asked(question, order)], row.images)[0].tree,
+            )
 
-            def ids() -> list[int]:
-                layout = self._strands
-                return layout.opening() + layout.state(state) + layout.question(question, order).ids
-
-            return Query(key, order, ids)
-
-        return self._answers("anchor", [query(draw) for draw in draws], DIGITS, None)
+        return self._answers("anchor", [query(draw) for draw in draws], DIGITS)
 
     def teach(self, rows: Sequence[Row]) -> list[Floats | None]:
         """The answer to each row as a lettered question in a chat. None past 16 options or 4,096 tokens."""
@@ -107,20 +120,21 @@ class Frozen:
             fields = {"evidence": row.state, "criterion": question.instructions, "options": options}
             message = json.dumps(fields, ensure_ascii=False)
 
-            def ids() -> list[int]:
-                return self._teacher_frame[0] + self.tokens.ids(message) + self._teacher_frame[1]
+            def tree() -> Tree:
+                ids = self._teacher_frame[0] + self.tokens.ids(message) + self._teacher_frame[1]
+                if len(ids) > min(TEACHER_WINDOW, self.torso.window):
+                    raise WindowError("the prompt exceeds the teacher's context window")
+                return Tree.plain(ids)
 
-            return Query(digest_of([message, len(order)]), order, ids)
+            return Query(digest_of([message, len(order)]), order, tree)
 
-        return self._answers("teacher", [query(row) for row in rows], LETTERS, TEACHER_WINDOW)
+        return self._answers("teacher", [query(row) for row in rows], LETTERS)
 
-    def _answers(
-        self, role: str, queries: list[Query], marks: str, window: int | None
-    ) -> list[Floats | None]:
+    def _answers(self, role: str, queries: list[Query], marks: str) -> list[Floats | None]:
         with RowCache(Step.of(role, base=self.base.identity, dtype=self.device.dtype)) as cache:
             usable = {query.key: query for query in queries if len(query.order) <= len(marks)}
             if missing := [query for key, query in usable.items() if key not in cache]:
-                self._compute(cache, missing, marks, window, f"{self.base.name}: {role} answers")
+                self._compute(cache, missing, marks, f"{self.base.name}: {role} answers")
             answers: list[Floats | None] = []
             for query in queries:
                 logits = np.frombuffer(cache[query.key] if query.key in usable else b"", np.float32)
@@ -129,25 +143,29 @@ class Frozen:
         return answers
 
     @torch.inference_mode()
-    def _compute(
-        self, cache: RowCache, queries: list[Query], marks: str, window: int | None, title: str
-    ) -> None:
+    def _compute(self, cache: RowCache, queries: list[Query], marks: str, title: str) -> None:
         torso = self.torso
         if not torso.causal:
             raise InputError(
                 f"{self.base.name} is not a causal language model; train it, and teach with that model"
             )
         mark_ids = [self.tokens.ids(mark)[-1] for mark in marks]
-        keys, prompts = [], []
-        for query in queries:
-            if len(ids := query.ids()) > min(torso.window, window or torso.window):
-                cache.update([(query.key, b"")])
-                continue
-            keys.append(query.key)
-            prompts.append(Prompt(Tree.plain(ids), [Read((len(ids) - 1, len(ids)), [])]))
-        with progress(title, len(prompts)) as advance:
-            for group in batches(prompts, token_budget(self.device)):
-                states = read_states(torso, [prompts[index] for index in group])
-                logits = torso.lm_logits(states.queries, mark_ids).cpu().numpy()
-                cache.update((keys[index], row.tobytes()) for index, row in zip(group, logits, strict=True))
-                advance(len(group))
+        with progress(title, len(queries)) as advance:
+            for chunk in chunks(queries):
+                keys, prompts = [], []
+                for query in chunk:
+                    try:
+                        tree = query.tree()
+                    except WindowError:
+                        cache.update([(query.key, b"")])
+                        advance()
+                        continue
+                    keys.append(query.key)
+                    prompts.append(Prompt(tree, [Read((len(tree) - 1, len(tree)), [])]))
+                for group in batches(prompts, token_budget(self.device)):
+                    states = read_states(torso, [prompts[index] for index in group], self.sight)
+                    logits = torso.lm_logits(states.queries, mark_ids).cpu().numpy()
+                    cache.update(
+                        (keys[index], row.tobytes()) for index, row in zip(group, logits, strict=True)
+                    )
+                    advance(len(group))

@@ -54,13 +54,18 @@ class Targets:
         anchored, taught = anchor.any(dim=1).float(), teacher.any(dim=1).float()
         weights = torch.tensor([0.0 if row.kl_only else row.weight for row in rows])
         pull = torch.tensor([settings.kl_only_weight if r.kl_only else settings.anchor_weight for r in rows])
+        label = padded([label_target(row, settings.ordinal_smoothing) for row in rows])
+
+        def mean_over(counts: torch.Tensor) -> float:
+            return len(rows) if settings.loss_mean == "row" else float(counts.sum()) or 1.0
+
         return cls(
-            label=padded([label_target(row, settings.ordinal_smoothing) for row in rows]),
+            label=label.lerp(teacher, settings.teacher_mix * taught[:, None]),
             anchor=anchor,
             teacher=teacher,
-            label_weight=weights / weights.sum().clamp(min=1e-12),
-            anchor_weight=pull * anchored / anchored.sum().clamp(min=1),
-            teacher_weight=settings.teacher_weight * taught / taught.sum().clamp(min=1),
+            label_weight=weights / mean_over(weights),
+            anchor_weight=pull * anchored / mean_over(anchored),
+            teacher_weight=settings.teacher_weight * taught / mean_over(taught),
         )
 
     def loss(self, rows: list[int], logits: torch.Tensor, brier_weight: float) -> torch.Tensor:

@@ -1,52 +1,43 @@
 """A run: one course with one seed, as stored steps, and then its temperatures."""
 
 import json
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from zoo.data.rows import DEFAULT_FAMILY, Row, rows_digest
-from zoo.data.splits import Splits, seen_marks
-from zoo.files import digest_of, write_json
-from zoo.model.answers import Floats
-from zoo.model.layouts import Asked
-from zoo.model.weights import Weights
+from zoo.data.rows import rows_digest
+from zoo.data.splits import Splits, apart_from, sample, seen_marks
+from zoo.files import digest_of
+from zoo.model.spec import VisionSpec
+from zoo.model.tensors import Tensors, read_tensors
+from zoo.model.weights import PROJECTOR, Weights
 from zoo.packages.writing import package
-from zoo.plugins import Device, InputError
-from zoo.progress import say
+from zoo.plugins import Device
 from zoo.registry.bases import Pinned
-from zoo.registry.recipes import ARCHITECTURE, Settings
+from zoo.registry.recipes import ARCHITECTURE
+from zoo.scoring.metrics import metrics
 from zoo.scoring.scorer import Scorer
 from zoo.store import Step
 from zoo.training.averaging import average
 from zoo.training.course import Course
-from zoo.training.frozen import Frozen
-from zoo.training.loop import Loop, prompt_for, seed_torch
-from zoo.training.schedule import Draw, schedule
-from zoo.training.student import Student
-from zoo.training.teaching import Source, with_targets
-from zoo.training.temperatures import fit_temperatures
+from zoo.training.lesson import RECORD, Lesson, Start
+from zoo.training.teaching import Source
+from zoo.training.temperatures import refit
 
-MAX_STORED_QUESTIONS = 16
-RECORD = "run.json"
-NOT_IN_KEY = {"data", "max_rows", "layers", "teacher", "teacher_types", "teacher_agree", "members"}
+TEXT_CHECK_ROWS = 1000
+NOT_IN_KEY = {
+    "data",
+    "replay",
+    "vision",
+    "max_rows",
+    "layers",
+    "teacher",
+    "teacher_types",
+    "teacher_agree",
+    "members",
+}
 """Settings whose effect reaches a step's key through its rows, its depth or its teachers."""
-
-
-@dataclass(frozen=True)
-class Lesson:
-    """One pass through the training loop."""
-
-    title: str
-    settings: Settings
-    rows: list[Row]
-    seed: str
-    step: Step
 
 
 class Run:
@@ -73,7 +64,7 @@ class Run:
         """Names what the first stage starts from."""
         if self.course.start:
             return self.course.start.digest
-        settings = self.course.stages[0].settings
+        settings = self.course.first_settings
         init_seed = self.seed if settings.init_seed is None else settings.init_seed
         return digest_of({**settings.model_dump(include=set(ARCHITECTURE)), "init_seed": init_seed})
 
@@ -83,7 +74,7 @@ class Run:
         course, stages = self.course, []
         parents = [self.first_weights]
         for number, stage in enumerate(course.stages):
-            rows, members = course.rows(stage, self.splits), []
+            rows, members, vision = course.rows(stage, self.splits), [], self._vision(number)
             teachers = {
                 t: Source(t.model, course.registry).identity for t in {t for r in rows for t in r.teachers}
             }
@@ -96,6 +87,7 @@ class Run:
                     [[[teachers[t], t.types, t.agree] for t in row.teachers] for row in rows]
                 ),
                 "dtype": self.device.dtype,
+                "vision": vision and [vision.model_dump(), (vision.tower or self.base).identity],
             }
             for member in range(stage.settings.members):
                 seed = f"{self.seed} {number} {member}"
@@ -123,58 +115,58 @@ class Run:
                 reused &= lesson.step.run(partial(self._learn, lesson, number))
         return reused
 
-    def weights(self, stage: int = -1, head: int = 0) -> Weights:
-        members = [Weights.read(lesson.step.folder / str(head)) for lesson in self.lessons[stage]]
-        return members[0] if len(members) == 1 else average(members, [self.title] * len(members))
-
     def _learn(self, lesson: Lesson, number: int, folder: Path) -> None:
-        settings, device = lesson.settings, self.device
-        start = self.weights(number - 1) if number else self.course.start and self.course.start.weights
-        rows = with_targets(lesson.rows, self.course.registry, device)
-        with torch.random.fork_rng(devices=[]):
-            seed_torch(self.first_weights)
-            student = Student(self.base, self.course.layers, settings, device, start, self.depths)
-            if student.advice.notice:
-                say(student.advice.notice)
-            lengths = [len(prompt_for(student.prompter, Draw(r, Asked(r.question))) or ()) for r in rows]
-            _report_too_long(lengths, student.spec.prompt.window, lesson.title)
-            steps = schedule(rows, settings, lesson.seed, lengths)
-            draws = [draw for step in steps for draw in step]
-            anchors = self._anchors(draws, settings, student.torso.causal)
-            loop = Loop(
-                student, settings, lesson.seed, student.fit_to_memory(max(lengths), settings.checkpointing)
-            )
-            record = loop.run(steps, anchors, folder, lesson.title)
-        changes = {
-            "start": self.first_weights,
-            "ordinal_smoothing": settings.ordinal_smoothing,
-            "questions": fixed_questions(rows),
-            **{"temperatures": {}, "image_temperatures": {}},
-        }
-        for head in range(len(student.heads)):
-            student.weights(head).with_spec(**changes).save(folder / str(head))
-        counts = {
-            **{"rows": len(rows), "steps": len(steps), "too_long": lengths.count(0)},
-            "teacher_rows": sum(bool(row.teacher) for row in rows),
-            "anchor_rows": len({id(draw.row) for draw in draws if id(draw) in anchors}),
-            "parameters": student.frozen_parameters,
-            "trained_parameters": sum(parameter.numel() for parameter in student.parameters.values()),
-            **{"device": device.name, "dtype": student.device.dtype, "notice": student.advice.notice},
-        }
-        write_json(folder / RECORD, counts | record)
+        weights, projector = self.after(number - 1)
+        fixed = (self.base, self.course.layers, self.depths, self._vision(number), self.first_weights)
+        lesson.learn(Start(*fixed, weights, projector), self.device, self.course.registry, folder)
 
-    def _anchors(self, draws: list[Draw], settings: Settings, causal: bool) -> dict[int, Floats]:
-        wanted = [
-            draw
-            for draw in draws
-            if (settings.kl_only_weight if draw.row.kl_only else settings.anchor_weight)
-            and draw.row.question.type not in settings.anchor_skip
-        ]
-        if wanted and not causal:
-            say(f"{self.base.name} is an encoder, with no answers of its own: it trains without the anchor")
-            return {}
-        answers = Frozen(self.base, self.device).anchors(wanted) if wanted else []
-        return {id(draw): probs for draw, probs in zip(wanted, answers, strict=True) if probs is not None}
+    def _vision(self, number: int) -> VisionSpec | None:
+        """A graft joins at the first stage with images, so that earlier ones are shared with text arms."""
+        vision = self.course.vision_spec
+        if vision and vision.tower and not self.course.start_has_graft and number < self.first_image_stage:
+            return None
+        return vision
+
+    @cached_property
+    def first_image_stage(self) -> int:
+        """The number of stages, if none has images."""
+        has_images = [any(row.images for row in self.course.rows(s, self.splits)) for s in self.course.stages]
+        return [*has_images, True].index(True)
+
+    def after(self, number: int, head: int = 0) -> tuple[Weights | None, Tensors | None]:
+        """The weights and the projector once a stage is done; at -1, before the first."""
+        if number < 0:
+            weights = self.course.start.weights if self.course.start else None
+        elif (lesson := self.lessons[number][0]).settings.objective == "caption":
+            return self.after(number - 1)[0], read_tensors(lesson.step.folder / PROJECTOR)
+        else:
+            members = [Weights.read(lesson.step.folder / str(head)) for lesson in self.lessons[number]]
+            weights = members[0] if len(members) == 1 else average(members, [self.title] * len(members))
+        return weights, weights.projector if weights else None
+
+    def scorer(self, number: int, head: int = 0) -> Scorer | None:
+        weights, keys = self.after(number, head)[0], [lesson.step.key for lesson in self.lessons[number]]
+        key = digest_of([keys, head]) if number >= 0 else self.first_weights
+        return weights and Scorer(weights, key, self.device, self.title)
+
+    def text_scores(self) -> dict[str, Any] | None:
+        """Text metrics, with no temperature, before the first image stage and at the end: one can cost text skill."""
+        last = len(self.lessons) - 1
+        before = self.scorer(self.first_image_stage - 1) if self.first_image_stage <= last else None
+        after = self.scorer(last)
+        if not before or not after:
+            return None
+        spare = (row for stage in self.course.stages for row in self.course.replay(stage, self.splits))
+        rows = [row for row in self.splits.test if not row.images]
+        rows = rows or sample(
+            apart_from([row for row in spare if not row.kl_only], self.seen), TEXT_CHECK_ROWS
+        )
+        scores: dict[str, Any] = {"n": len(rows)}
+        for when, scorer in (("before", before), ("after", after)) if rows else ():
+            scorer.weights = scorer.weights.with_spec(temperatures={})
+            scores[when] = metrics(scorer.predictions(rows, f"text {when} images"))
+            scorer.release()
+        return scores
 
     @property
     def effort(self) -> dict[str, Any]:
@@ -191,45 +183,18 @@ class Run:
 
     def calibrated(self, head: int = 0) -> tuple[Scorer, list[str]]:
         """The trained model with its temperatures, and any faults of the calibration rows."""
-        scorer = Scorer(self.weights(head=head), f"{self.key} {head}", self.device, self.title)
+        scorer = self.scorer(len(self.lessons) - 1, head)
+        assert scorer, "a course never ends with a caption stage"
         rows = self.splits.calibration
-        fit = fit_temperatures(rows, scorer.logits(rows, "calibration"))
-        scorer.weights = scorer.weights.with_spec(
-            temperatures=fit.temperatures, image_temperatures=fit.image_temperatures
-        )
-        return scorer, fit.faults
+        scorer.weights, faults = refit(scorer.weights, rows, scorer.logits(rows, "calibration"))
+        return scorer, faults
+
+    @cached_property
+    def seen(self) -> set[str]:
+        """The marks of all that the model was trained on. A copy with no image ties nothing to its state."""
+        rows = (row for stage in self.course.stages for row in self.course.labelled_rows(stage, self.splits))
+        return seen_marks(rows) | (self.course.start.seen if self.course.start else set())
 
     def package(self, scorer: Scorer, scores: dict[str, Any]) -> str:
-        seen = seen_marks(row for stage in self.lessons for row in stage[0].rows)
-        seen |= self.course.start.seen if self.course.start else set()
         record = {**self.course.describe(), "seed": self.seed, "run": self.key, "scores": scores}
-        return package(scorer, record, seen)
-
-
-def _report_too_long(lengths: list[int], window: int, title: str) -> None:
-    if not any(lengths):
-        raise InputError(f"{title}: no training row fits the context window of {window} tokens")
-    if skipped := lengths.count(0):
-        say(
-            f"{title}: {skipped} of {len(lengths)} training rows exceed the context window of {window}, and are skipped"
-        )
-
-
-def fixed_questions(rows: Sequence[Row]) -> dict[str, dict[str, Any]]:
-    """The rows' questions by name, if they are a fixed few: each is asked of several states."""
-    counts: Counter[str] = Counter()
-    first: dict[str, Row] = {}
-    for row in rows:
-        key = digest_of(row.question.dump())
-        counts[key] += 1
-        first.setdefault(key, row)
-        if len(first) > MAX_STORED_QUESTIONS:
-            return {}
-    if min(counts.values()) < 2:
-        return {}
-    questions: dict[str, dict[str, Any]] = {}
-    for _, row in sorted(first.items(), key=lambda item: (item[1].family, item[0])):
-        stem = "decision" if row.family == DEFAULT_FAMILY else row.family
-        names = (stem if number == 1 else f"{stem}_{number}" for number in range(1, len(first) + 1))
-        questions[next(name for name in names if name not in questions)] = row.question.dump()
-    return questions
+        return package(scorer, record, self.seen)

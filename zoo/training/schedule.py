@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import count, islice
 
 from zoo.data.rows import Row
+from zoo.model.answers import Floats
 from zoo.model.layouts import Asked
 from zoo.model.prompts import by_budget
 from zoo.registry.recipes import Settings
@@ -19,6 +20,8 @@ MAX_EPOCHS = 10
 class Draw:
     row: Row
     asked: Asked
+    anchor: Floats | None = None
+    """The frozen base's own answer."""
 
 
 def total_draws(rows: int, settings: Settings) -> int:

@@ -6,8 +6,8 @@ from typing import Any
 from zoo.data.datasets import read_parts
 from zoo.data.splits import Splits, make_splits
 from zoo.hardware import choose_device
-from zoo.packages.loading import find_model
-from zoo.packages.shelf import check_name_is_free, give_name
+from zoo.packages.loading import check_name_for
+from zoo.packages.shelf import give_name
 from zoo.registry import Registry, read_registry
 from zoo.registry.fields import validated
 from zoo.registry.schema import Arm
@@ -23,10 +23,17 @@ def plan_one(
     given = {key: value for key, value in arm.items() if value is not None}
     checked = validated(Arm, given, context=registry.context(Path()))
     course = Course.plan(
-        str(checked.base), checked.recipe or "quick", checked.set, registry, checked.layers, data is not None
+        str(checked.base),
+        checked.recipe or "quick",
+        checked.set,
+        registry,
+        checked.layers,
+        data is not None,
+        checked.vision,
     )
     parts = read_parts({"train": [str(data)] if data else course.data}, registry)
     splits = make_splits(parts, needed, seen=course.start.seen if course.start else None)
+    course.check_rows(splits)
     splits.report_overlap()
     return course, splits, (checked.seeds or [0])[0]
 
@@ -37,6 +44,7 @@ def train(
     name: str,
     *,
     recipe: str = "quick",
+    vision: str | None = None,
     layers: int | None = None,
     seed: int = 0,
     set: dict[str, Any] | None = None,
@@ -46,11 +54,17 @@ def train(
 ) -> dict[str, Any]:
     """Train, calibrate, test and package one model, and give it a name."""
     registry = read_registry()
-    arm = {"base": str(base), "recipe": recipe, "layers": layers, "seeds": [seed], "set": set}
+    arm = {
+        "base": str(base),
+        "recipe": recipe,
+        "vision": vision,
+        "layers": layers,
+        "seeds": [seed],
+        "set": set,
+    }
     course, splits, seed = plan_one(registry, data, ("calibration", "test"), **arm)
     run = Run(course, splits, seed, choose_device(device, precision), name)
-    if replace or name not in registry.candidates or find_model(name, registry).record.get("run") != run.key:
-        check_name_is_free(name, registry, replace)
+    check_name_for(name, run.key, registry, replace)
     reused = run.train()
     scorer, faults = run.calibrated()
     held_out = {"test": splits.test, "unseen": splits.unseen}
@@ -61,5 +75,6 @@ def train(
         "candidate": give_name(name, digest, replace, f"{course.base.name}, recipe {recipe}, seed {seed}"),
         **{"seed": seed, "reused": reused, "training": run.effort, "overlap": splits.overlap},
         **{"temperatures": scorer.weights.spec.temperatures, "faults": faults},
+        **{"image_temperatures": scorer.weights.spec.image_temperatures, "text": run.text_scores()},
         **scores,
     }

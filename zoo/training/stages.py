@@ -18,8 +18,8 @@ class Stage:
     settings: Settings
     start: str | None
     """`FROM_BASE`, a model, or None for the stage before."""
-    keeps_data: bool = False
-    """Its data was set for this stage by name, so the run's own data does not replace it."""
+    kept: frozenset[str] = frozenset()
+    """The keys that the user set. The run's own data replaces `data` and `replay` unless they are among them."""
 
 
 def _over(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
@@ -61,5 +61,7 @@ def resolve_recipe(name: str, registry: Registry, overrides: dict[str, Any]) -> 
         start = table.pop("from", None) or (None if stages else FROM_BASE)
         if start:  # nothing before this stage could reach the result
             stages = []
-        stages.append(Stage(stage_name, Settings(**table), start, "data" in own))
+        stages.append(
+            Stage(stage_name, Settings(**table), start, frozenset({*own, *overrides.keys() - {"data"}}))
+        )
     return stages

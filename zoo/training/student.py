@@ -1,43 +1,26 @@
 """The model while it trains: a frozen torso, a LoRA adapter through peft, and one head or several."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import nn
 
-from zoo.hardware import token_budget
 from zoo.model.adapter import PREFIX, Adapter, is_linear, is_transposed
-from zoo.model.heads import HEADS
-from zoo.model.layouts import LAYOUTS
-from zoo.model.network import load_torso, read_states
+from zoo.model.heads import HEADS, SideBySide
+from zoo.model.network import read_states
 from zoo.model.prompts import Prompt, Prompter
-from zoo.model.spec import HeadSpec, PromptSpec, Spec
-from zoo.model.tensors import snapshot
-from zoo.model.tokens import Tokens, chat_frame
+from zoo.model.sight import Sight
+from zoo.model.spec import HeadSpec, Spec, VisionSpec
+from zoo.model.tensors import Tensors, snapshot
+from zoo.model.tokens import Tokens
 from zoo.model.weights import Weights
-from zoo.plugins import Device, InputError, Readout, Torso, Training
-from zoo.plugins.manager import plugin
+from zoo.plugins import Device, InputError, Torso, WindowError
+from zoo.plugins.errors import located
 from zoo.registry.bases import Pinned
 from zoo.registry.recipes import Settings
-
-USABLE_MEMORY = 0.75
-
-
-def prompt_spec(torso: Torso, readout: Readout, settings: Settings) -> PromptSpec:
-    chosen = None if settings.readout == "auto" else settings.readout
-    can_hide_options = torso.packs and readout.order_free is not False
-    return PromptSpec(
-        layout=settings.layout,
-        query=chosen or readout.query or ("last" if torso.causal else "mean"),
-        option=chosen or readout.option,
-        causal=torso.causal,
-        order_free=can_hide_options and LAYOUTS[settings.layout].can_be_order_free,
-        window=min(torso.window, settings.window or torso.window),
-        start_ids=torso.start_ids,
-        end_ids=torso.end_ids,
-        chat=chat_frame(torso.tokenizer) if settings.layout == "ptr14" and torso.causal else None,
-    )
+from zoo.training.learner import Group, Learner
+from zoo.training.losses import Targets
+from zoo.training.schedule import Draw
 
 
 def lora_targets(torso: Torso, endings: Sequence[str] | None) -> list[str]:
@@ -55,7 +38,7 @@ def lora_targets(torso: Torso, endings: Sequence[str] | None) -> list[str]:
     return [name for name in names if not endings or name.endswith(tuple(f".{e}" for e in endings))]
 
 
-class Student:
+class Student(Learner):
     """Fresh weights are drawn from torch's generator, so seed it first.
 
     With `depths`, there is a head on the output of each of those layers.
@@ -69,33 +52,33 @@ class Student:
         device: Device,
         start: Weights | None = None,
         depths: Sequence[int] = (),
+        vision: VisionSpec | None = None,
+        projector: Tensors | None = None,
     ) -> None:
-        reader, files = plugin(base.plugin), base.files()
-        self.advice: Training = reader.call("training", base=files, device=device)
-        self.device = device = replace(device, dtype=self.advice.dtype or device.dtype)
-        final_norm = start.spec.final_norm if start else settings.final_norm
-        with torch.random.fork_rng(devices=[]):
-            self.torso = torso = load_torso(base, layers, device, final_norm)
-        self.frozen_parameters = sum(parameter.numel() for parameter in torso.model.parameters())
+        super().__init__(
+            base, layers, settings, device, start.spec.final_norm if start else settings.final_norm
+        )
         self.depths = list(depths)
         if start:
             self.spec, tokenizer_json = start.spec, start.tokenizer_json
             heads = [start.build_head(settings.head_dropout)]
         else:
+            shape = HeadSpec(kind=settings.head, width=self.torso.width, dim=settings.head_dim)
             self.spec = Spec(
                 base=base,
                 layers=layers,
-                final_norm=final_norm,
-                prompt=prompt_spec(torso, reader.call("readout", base=files), settings),
-                head=HeadSpec(kind=settings.head, width=torso.width, dim=settings.head_dim),
+                final_norm=settings.final_norm,
+                prompt=self.prompt_spec(),
+                head=shape,
             )
-            tokenizer_json = torso.tokenizer.backend_tokenizer.to_str()
-            heads = [HEADS[settings.head](self.spec.head, settings.head_dropout) for _ in depths or [layers]]
+            tokenizer_json = self.torso.tokenizer.backend_tokenizer.to_str()
+            heads = [HEADS[settings.head](shape, settings.head_dropout) for _ in depths or [layers]]
             for head in heads if settings.head_start == "tied" else ():
                 head.start_as_similarity()
         self.heads = nn.ModuleList(heads).to(device.name).train()
-        self.prompter = Prompter(self.spec.prompt, Tokens(tokenizer_json))
         self._attach_adapter(settings, start.adapter if start else None)
+        self.sight = Sight(vision, base, self.torso, self.device, projector) if vision else None
+        self.prompter = Prompter(self.spec.prompt, Tokens(tokenizer_json), self.sight)
 
     def _attach_adapter(self, settings: Settings, start: Adapter | None) -> None:
         from peft import LoraConfig, inject_adapter_in_model
@@ -126,50 +109,52 @@ class Student:
                 weight.data = stored.get(key, weight.data).to(self.device.name, torch.float32, copy=True)
                 self.factors[key] = weight.requires_grad_()
 
-    def fit_to_memory(self, longest: int, wanted: bool | None) -> int:
-        """The tokens that one pass may take. Activations are recomputed only if the longest row needs that."""
-        model, size = self.torso.model, 2 if self.device.dtype == "bf16" else 4
-        matrices = [module.weight for module in self.torso.layers.modules() if is_linear(module)]
-        free = USABLE_MEMORY * self.device.memory - self.frozen_parameters * size
-        affordable = int(free / activation_bytes(sum(sum(matrix.shape) for matrix in matrices), size))
-        wanted = self.advice.checkpointing if wanted is None else wanted
-        if wanted or (wanted is None and affordable < longest):
-            model.activation_checkpointing_enable({"use_reentrant": False})  # the reentrant kind can be wrong
-            for layer in self.torso.layers:
-                layer.training = (
-                    True  # a layer checkpoints only in training mode; its children stay as they are
-                )
-            affordable *= max(1, len(self.torso.layers) // 2)
-        return max(1, min(token_budget(self.device), affordable))
-
-    @property
-    def parameters(self) -> dict[str, nn.Parameter]:
-        return {**self.factors, **dict(self.heads.named_parameters())}
-
-    def logits(self, prompts: Sequence[Prompt]) -> list[torch.Tensor]:
-        """Each head's logits."""
-        is_bf16 = self.device.dtype == "bf16"
-        with self.torso.tapped(self.depths), torch.autocast(self.torso.device.type, torch.bfloat16, is_bf16):
-            states = read_states(self.torso, prompts)
-        count = len(self.heads)
-        parts = zip(self.heads, states.queries.chunk(count, 1), states.options.chunk(count, 1), strict=True)
+    def groups(self) -> list[Group]:
+        head_lr, head = self.settings.head_lr or self.lr, list(self.heads.parameters())
         return [
-            replace(states, queries=queries, options=options).logits(head) for head, queries, options in parts
+            Group(list(self.factors.values()), self.lr),
+            Group([p for p in head if p.ndim > 1], head_lr, self.settings.weight_decay),
+            Group([p for p in head if p.ndim <= 1], head_lr),
+            self.projector_group(self.sight),
         ]
+
+    def prompt(self, draw: Draw) -> Prompt | None:
+        try:
+            with located(f"row {draw.row.id}"):
+                return self.prompter.prompts(draw.row.state, [draw.asked], draw.row.images)[0]
+        except WindowError:
+            return None
+
+    def objective(
+        self, draws: Sequence[Draw], prompts: Sequence[Prompt]
+    ) -> Callable[[list[int]], torch.Tensor]:
+        targets = Targets.of([draw.row for draw in draws], [draw.anchor for draw in draws], self.settings)
+
+        def loss(rows: list[int]) -> torch.Tensor:
+            each_head = self.logits([prompts[row] for row in rows])
+            return torch.stack(
+                [targets.loss(rows, logits, self.settings.brier_weight) for logits in each_head]
+            ).mean()
+
+        return loss
+
+    def logits(self, prompts: Sequence[Prompt]) -> Sequence[torch.Tensor]:
+        """Each head's logits."""
+        with self.torso.tapped(self.depths), self.autocast():
+            states = read_states(self.torso, prompts, self.sight)
+        return states.logits(SideBySide(list(self.heads))).unbind(-1)
 
     def weights(self, index: int = 0) -> Weights:
         """The model that ends at one head."""
         depth = self.depths[index] if self.depths else self.spec.layers
         kept = tuple(f"{PREFIX}{self.torso.layers_path}.{layer}." for layer in range(depth))
         factors = {key: value.detach().cpu() for key, value in self.factors.items() if key.startswith(kept)}
+        projector = snapshot(self.sight.projector) if self.sight and self.sight.projector else None
+        vision = self.sight and self.sight.spec.model_copy(update={"has_projector": projector is not None})
         return Weights(
-            self.spec.model_copy(update={"layers": depth, "merged": False}),
+            self.spec.model_copy(update={"layers": depth, "vision": vision}),
             self.prompter.tokens.json,
             Adapter.from_tensors(factors, self.alpha),
             snapshot(self.heads[index]),
+            projector,
         )
-
-
-def activation_bytes(features: float, size: int) -> float:
-    """What one token keeps for the backward pass, from the summed inputs and outputs of the linear layers."""
-    return 0.75 * features * size

@@ -11,7 +11,7 @@ import numpy as np
 from zoo.data.datasets import read_dataset
 from zoo.data.rows import Row, read_rows, write_rows
 from zoo.data.splits import sample
-from zoo.files import file_digest
+from zoo.files import file_digest, refuse_overwrite
 from zoo.hardware import choose_device
 from zoo.kinds import KINDS
 from zoo.model.answers import Floats, softmax
@@ -55,9 +55,8 @@ class Source:
             return _from_file(self.file, rows)
         if not self.base:
             return self._replay(rows, device)
-        if any(row.images for row in rows):
-            raise InputError(f"{self.name} reads text only; teach image rows with a trained model")
-        return Frozen(self.base.pinned, device).teach(rows)
+        for_text = iter(Frozen(self.base.pinned, device).teach([row for row in rows if not row.images]))
+        return [None if row.images else next(for_text) for row in rows]
 
     def _replay(self, rows: Sequence[Row], device: Device) -> list[Floats | None]:
         """A trained model's answers with no temperature, stored by option name."""
@@ -119,6 +118,7 @@ def teach(
     precision: str = "auto",
 ) -> dict[str, Any]:
     """Write a dataset's training rows to `out`, with the teacher's targets on those that it answered."""
+    refuse_overwrite(out, data, teacher)
     registry = read_registry()
     asked = validated(Teacher, {"model": teacher, "types": tuple(types)})
     rows = read_dataset(str(data), registry).get("train")

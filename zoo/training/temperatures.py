@@ -1,7 +1,7 @@
 """Temperatures that minimise NLL. They are never fitted to the band or to Intelligence: that is clamping."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from itertools import product
 
 import numpy as np
 from scipy.optimize import minimize_scalar
@@ -12,6 +12,7 @@ from zoo.data.splits import clusters
 from zoo.files import digest_of
 from zoo.kinds import KINDS, Kind
 from zoo.model.answers import Floats
+from zoo.model.weights import Weights
 
 LOWEST, HIGHEST = 0.1, 20.0
 PRIOR_ROWS = 20
@@ -40,13 +41,6 @@ class Sample:
         return float(minimize_scalar(self.nll, bounds=np.log([LOWEST, HIGHEST]), method="bounded").x)
 
 
-@dataclass
-class Fit:
-    temperatures: dict[Kind, float] = field(default_factory=dict)
-    image_temperatures: dict[Kind, float] = field(default_factory=dict)
-    faults: list[str] = field(default_factory=list)
-
-
 def in_first_half(rows: Sequence[Row]) -> np.ndarray:
     """Deal whole clusters into two halves."""
     names = clusters(rows)
@@ -54,31 +48,31 @@ def in_first_half(rows: Sequence[Row]) -> np.ndarray:
     return np.array([name in first for name in names], bool)
 
 
-def fit_temperatures(
-    rows: Sequence[Row], logits: Sequence[Floats | None], kinds: Sequence[Kind] = KINDS
-) -> Fit:
-    """One temperature for each type and modality that has rows."""
-    fit = Fit()
-    for kind in kinds:
-        for has_images, table in ((False, fit.temperatures), (True, fit.image_temperatures)):
-            pairs = [
-                (row, own)
-                for row, own in zip(rows, logits, strict=True)
-                if own is not None
-                and len(own) > 1
-                and (row.question.type, bool(row.images)) == (kind, has_images)
-            ]
-            if pairs:
-                own_rows = [row for row, _ in pairs]
-                sample = Sample.of(own_rows, [own for _, own in pairs])
-                table[kind], fault = _fit_one(sample, in_first_half(own_rows))
-                if fault:
-                    label = f"{kind} with images" if has_images else kind
-                    fit.faults.append(f"The {label} temperature is at the edge of its range: {fault}.")
-    return fit
+def refit(
+    weights: Weights, rows: Sequence[Row], logits: Sequence[Floats | None], kinds: Sequence[Kind] = KINDS
+) -> tuple[Weights, list[str]]:
+    """The model with a new temperature for each type and modality that has rows, and any faults of those rows."""
+    tables, faults = {False: dict(weights.spec.temperatures), True: dict(weights.spec.image_temperatures)}, []
+    for kind, has_images in product(kinds, tables):
+        pairs = [
+            (row, own)
+            for row, own in zip(rows, logits, strict=True)
+            if own is not None
+            and len(own) > 1
+            and (row.question.type, bool(row.images)) == (kind, has_images)
+        ]
+        if pairs:
+            tables[has_images][kind], fault = fit_temperature(
+                [row for row, _ in pairs], [own for _, own in pairs]
+            )
+            if fault:
+                label = f"{kind} with images" if has_images else kind
+                faults.append(f"The temperature of {label} is at the edge of its range: {fault}.")
+    return weights.with_spec(temperatures=tables[False], image_temperatures=tables[True]), faults
 
 
-def _fit_one(sample: Sample, first: np.ndarray) -> tuple[float, str | None]:
+def fit_temperature(rows: Sequence[Row], logits: Sequence[Floats]) -> tuple[float, str | None]:
+    sample, first = Sample.of(rows, logits), in_first_half(rows)
     best, count, fault = sample.best(), len(first), None
     if best < np.log(LOWEST) + 0.01:
         return (

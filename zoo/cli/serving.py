@@ -1,0 +1,5 @@
+"""The command that serves models over HTTP."""
+
+import typer
+
+app = typer.Typer()

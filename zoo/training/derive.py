@@ -1,0 +1,133 @@
+"""New candidates made from existing ones: soups and recalibrations. The old ones stay as they are."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+
+from zoo.data.datasets import evaluation_rows, read_dataset
+from zoo.data.rows import Row
+from zoo.data.splits import apart_from
+from zoo.files import digest_of
+from zoo.hardware import choose_device
+from zoo.kinds import KINDS, Kind
+from zoo.model.dense import merged
+from zoo.packages.loading import check_name_for, find_model
+from zoo.packages.shelf import give_name, reference, shelf
+from zoo.packages.writing import package
+from zoo.plugins.errors import InputError, unknown
+from zoo.registry import Registry, read_registry
+from zoo.registry.schema import check_name
+from zoo.scoring.metrics import metrics
+from zoo.scoring.scorer import Scorer
+from zoo.training.averaging import HeadChoice, average
+from zoo.training.temperatures import in_first_half, refit
+
+FIXES: dict[str, tuple[Kind, ...]] = {"all": KINDS, "a": ("choice", "score")}
+
+
+def _calibration_rows(data: str | Path, registry: Registry, seen: set[str]) -> tuple[list[Row], int]:
+    """A dataset's calibration rows, or a file's, and how many were left out because the model trained on them."""
+    splits = read_dataset(str(data), registry)
+    rows = [row for row in splits.get("calibration") or evaluation_rows(splits) if not row.kl_only]
+    if not (kept := apart_from(rows, seen)):
+        raise InputError(f"{data} has no labelled rows besides those that the model was trained on")
+    return kept, len(rows) - len(kept)
+
+
+def calibrate(
+    model: str | Path,
+    data: str | Path,
+    name: str | None = None,
+    *,
+    fix: str = "all",
+    replace: bool = False,
+    device: str | None = None,
+    precision: str = "auto",
+) -> dict[str, Any]:
+    """Fit temperatures on half of the rows' clusters, and check them on the other half.
+
+    With no `name`, the new candidate is known only by its digest.
+    """
+    if fix.lower() not in FIXES:
+        raise unknown("fix", fix, FIXES)
+    registry = read_registry()
+    found = find_model(model, registry)
+    if name:
+        check_name(name)
+    rows, overlap = _calibration_rows(data, registry, found.seen)
+    first = in_first_half(rows)
+    if first.all():
+        raise InputError(f"{data}: its rows form one cluster, so there is no second half to check on")
+    fitted, checked = ([rows[index] for index in np.flatnonzero(half)] for half in (first, ~first))
+    scorer = found.scorer(device, precision)
+    old, before = scorer.weights.spec, metrics(scorer.predictions(checked, "the checking half"))
+    scorer.weights, faults = refit(
+        scorer.weights, fitted, scorer.logits(fitted, "the fitting half"), FIXES[fix.lower()]
+    )
+    new, after = scorer.weights.spec, metrics(scorer.predictions(checked))
+    record = {
+        **found.record,
+        "run": None,
+        "recalibrated_from": found.reference,
+        "scores": {"checking half": after},
+    }
+    digest = package(scorer, record, found.seen)
+    candidate = (
+        give_name(name, digest, replace, f"{found.name}, recalibrated")
+        if name
+        else reference(found.name, digest)
+    )
+    return {
+        **{
+            "candidate": candidate,
+            "fitted_rows": len(fitted),
+            "checked_rows": len(checked),
+            "overlap": overlap,
+        },
+        **{"temperatures": new.temperatures, "image_temperatures": new.image_temperatures},
+        **{"previous_temperatures": old.temperatures, "previous_image_temperatures": old.image_temperatures},
+        **{"before": before, "after": after, "faults": faults},
+    }
+
+
+def soup(
+    models: Sequence[str | Path],
+    name: str,
+    *,
+    head: HeadChoice = "auto",
+    dense: bool = False,
+    data: str | Path | None = None,
+    replace: bool = False,
+    device: str | None = None,
+    precision: str = "auto",
+) -> dict[str, Any]:
+    """Average models into one. Its temperatures are 1, unless there is `data` to fit them on."""
+    if head not in get_args(HeadChoice):
+        raise unknown("head", head, get_args(HeadChoice))
+    registry = read_registry()
+    members = [find_model(model, registry) for model in models]
+    weights = average([member.weights for member in members], [member.name for member in members], head)
+    rank, is_stacked = weights.adapter and weights.adapter.rank, weights.spec.start is None
+    seen, key = (
+        set().union(*(member.seen for member in members)),
+        digest_of([[m.digest for m in members], head, dense]),
+    )
+    check_name_for(name, key, registry, replace)
+    rows = _calibration_rows(data, registry, seen)[0] if data else []
+    with tempfile.TemporaryDirectory(prefix=".", dir=shelf()) as scratch:
+        weights = merged(weights, Path(scratch)) if dense else weights
+        scorer = Scorer(weights, key, choose_device(device, precision), name)
+        scorer.weights, faults = refit(weights, rows, scorer.logits(rows, "calibration") if rows else [])
+        record = {"soup": [{"model": m.reference, **m.record} for m in members], "run": key, "scores": {}}
+        digest = package(scorer, record, seen)
+    return {
+        "candidate": give_name(
+            name, digest, replace, f"a soup of {', '.join(member.name for member in members)}"
+        ),
+        **{"members": [member.reference for member in members], "rank": rank, "dense": dense},
+        **{"head": "stack" if is_stacked else "average", "temperatures": scorer.weights.spec.temperatures},
+        "faults": faults,
+    }

@@ -1,0 +1,108 @@
+"""The depth sweep: one run with a head at every depth, to see how many layers are enough."""
+
+from pathlib import Path
+from typing import Any
+
+from zoo.bakeoff.rule import Bootstrap, Standing
+from zoo.bench.timing import latencies
+from zoo.data.rows import Row
+from zoo.files import home, replacing, write_json
+from zoo.hardware import choose_device
+from zoo.model.answers import Floats
+from zoo.model.decider import Decider
+from zoo.model.heads import SideBySide
+from zoo.model.sight import storing
+from zoo.model.weights import Weights
+from zoo.plugins import InputError
+from zoo.progress import progress
+from zoo.registry import read_registry
+from zoo.registry.schema import Rule
+from zoo.scoring.metrics import metrics
+from zoo.scoring.predictions import predictions_for
+from zoo.scoring.scorer import calibrated, row_logits
+from zoo.training.run import Run
+from zoo.training.single import plan_one
+from zoo.training.sweep_plot import plot
+from zoo.training.temperatures import refit
+
+DEFAULT_DEPTHS = 6
+
+
+def sweep(
+    base: str | Path,
+    data: str | Path | None,
+    *,
+    depths: list[int] | None = None,
+    recipe: str = "quick",
+    vision: str | None = None,
+    seed: int = 0,
+    set: dict[str, Any] | None = None,
+    device: str | None = None,
+    precision: str = "auto",
+) -> dict[str, Any]:
+    """Recommend the shallowest cut whose NLL on selection rows is not clearly worse than the best one's."""
+    arm = {"base": str(base), "recipe": recipe, "vision": vision, "seeds": [seed], "set": set}
+    needed = ("calibration", "selection", "test")
+    course, splits, seed = plan_one(read_registry(), data, needed, layers=depths and max(depths), **arm)
+    if course.start or len(course.stages) > 1 or course.first_settings.members > 1:
+        raise InputError("a sweep needs a recipe of one stage and one member that starts from the base")
+    depths = sorted(
+        {*(depths or (-(-course.layers * n // DEFAULT_DEPTHS) for n in range(1, DEFAULT_DEPTHS + 1)))}
+    )
+    if depths[0] < 1:
+        raise InputError("depths count from 1")
+    run = Run(course, splits, seed, choose_device(device, precision), "sweep", depths)
+    reused = run.train()
+    cuts = {depth: weights for head, depth in enumerate(depths) if (weights := run.after(0, head)[0])}
+
+    rows, count = splits.selection, len(splits.calibration)
+    answers = {}
+    for depth, logits in zip(
+        depths, _logits_at_each_depth(run, cuts, splits.calibration + rows), strict=True
+    ):
+        spec = refit(cuts[depth], splits.calibration, logits[:count])[0].spec
+        answers[str(depth)] = predictions_for(rows, calibrated(spec, rows, logits[count:]))
+    scores = {depth: metrics(own) for depth, own in answers.items()}
+    best = min(scores, key=lambda depth: scores[depth]["nll"])
+    bootstrap = Bootstrap({depth: [own] for depth, own in answers.items()}, Rule())
+    standings = {depth: Standing([own]) for depth, own in scores.items()}
+    latency = latencies({str(depth): Decider(weights, run.device) for depth, weights in cuts.items()}, rows)
+    table = [
+        {
+            "layers": int(depth),
+            **{key: own[key] for key in ("accuracy", "nll", "ece")},
+            "latency_ms": latency[depth],
+        }
+        | {"vs_best": bootstrap.compare(standings, depth, best, 1)}
+        for depth, own in scores.items()
+    ]
+    result = {
+        **{
+            "base": course.base.name,
+            "depths": table,
+            "best": int(best),
+            "reused": reused,
+            "training": run.effort,
+        },
+        "recommended": next(row["layers"] for row in table if (row["vs_best"]["low"] or 0) <= 0),
+        "plot": str(home() / "reports" / f"sweep-{run.key[:8]}" / "sweep.svg"),
+    }
+    with replacing(Path(result["plot"])) as temporary:
+        temporary.write_text(plot(result), encoding="utf-8")
+    write_json(Path(result["plot"]).with_suffix(".json"), result)
+    return result
+
+
+def _logits_at_each_depth(run: Run, cuts: dict[int, Weights], rows: list[Row]) -> list[list[Floats | None]]:
+    """One pass through the deepest cut serves them all."""
+    deepest = cuts[max(cuts)]
+    decider = Decider(deepest, run.device)
+    heads = [weights.build_head().to(run.device.name) for weights in cuts.values()]
+    with (
+        storing(decider.sight, rows),
+        progress("sweep: scoring", len(rows)) as advance,
+        decider.torso.tapped(list(cuts)),
+    ):
+        decider.head = SideBySide(heads)
+        found = row_logits(decider, rows, advance)
+    return [[None if own is None else own[:, head] for own in found] for head in range(len(heads))]
