@@ -81,6 +81,17 @@ def test_text_in_fifty_rows_is_a_template(uses, reason):
     assert suite.reasons([row(f"mine {SENTENCE}")]) == [reason]
 
 
+@pytest.mark.parametrize(("flags", "kept"), [([], []), (["--states-only"], ["mine"])])
+def test_a_shared_question_drops_rows_unless_only_states_are_compared(flags, kept, cli):
+    write_lines("suite.jsonl", [row("a state that both of the files hold", SENTENCE).dump()])
+    write_lines("train.jsonl", [row("mine", SENTENCE).dump(), *read_lines("suite.jsonl")])
+    result = cli(
+        "data", "decontaminate", "train.jsonl", "--against", "suite.jsonl", "--out", "x.jsonl", *flags
+    )
+    assert [line["state"] for line in read_lines("x.jsonl")] == kept
+    assert ("use --states-only" in result.err) == (not flags)
+
+
 def test_many_questions_about_one_state_do_not_make_it_a_template():
     suite = overlap.Suite(row(SENTENCE, f"Question {n}?", group="case") for n in range(60))
     assert suite.reasons([row(f"mine {SENTENCE}")]) == ["shared_13gram"]

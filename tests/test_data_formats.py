@@ -101,3 +101,19 @@ def test_image_rows_written_through_a_linked_folder_read_back(tmp_path):
     rows = read_rows(SHARED / "corpus/images/test.jsonl")[:5]
     write_rows(Path("link/rows.jsonl"), rows)
     assert [row.digest for row in read_rows(Path("link/rows.jsonl"))] == [row.digest for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (json.dumps([PEER_KEYS], indent=2), "line 1: this JSON spans several lines"),
+        (
+            '{"state": "", "question": {"type": "noul", "instructions": "So?"}, "label": null}',
+            "`label` is null",
+        ),
+    ],
+)
+def test_common_slips_are_named(text, message):
+    Path("rows.jsonl").write_text(text)
+    with pytest.raises(InputError, match=message):
+        read_rows(Path("rows.jsonl"))

@@ -90,12 +90,15 @@ def decontaminate(
     block: Annotated[
         list[str] | None, typer.Option(help="Drop the source (the family) of this name. Repeatable.")
     ] = None,
+    states_only: Annotated[
+        bool, typer.Option("--states-only", help="Do not compare instructions and options.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Drop the training rows that repeat text of an evaluation suite."""
     from zoo.data.cleaning.decontaminate import decontaminate as work
 
-    emit(lambda: work(data, against, out, block or ()), as_json, _print_drops)
+    emit(lambda: work(data, against, out, block or (), states_only), as_json, _print_drops)
 
 
 @app.command(cls=SeveralSuites)

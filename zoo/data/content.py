@@ -81,6 +81,8 @@ def numbered_lines(file: IO[bytes], name: str) -> Iterator[tuple[str, bytes]]:
 
 
 def parse_object(line: bytes) -> dict[str, Any]:
+    if line.strip() in (b"[", b"{"):
+        raise InputError("this JSON spans several lines; write JSON Lines, with one whole object on each")
     try:
         value = parse_json(line.decode("utf-8-sig"))
     except UnicodeDecodeError as error:

@@ -164,6 +164,8 @@ def parse_row(raw: dict[str, Any], folder: Path) -> Row:
         gold = option_index(question, raw["label"])
     elif target or kl_only:
         gold = target.index(max(target)) if target else 0
+    elif "label" in raw:
+        raise InputError("`label` is null; label the row, or remove it")
     else:
         raise InputError(f"the row has no `label` (it has {', '.join(raw)})")
     paths = tuple(folder / str(path) for path in (images if isinstance(images, list) else [images]))

@@ -23,7 +23,9 @@ def is_blocked(source: str, name: str) -> bool:
     return f"/{_bare(name)}/" in f"/{_bare(source)}/"
 
 
-def decontaminate(data: str, against: Sequence[str], out: Path, block: Sequence[str] = ()) -> dict[str, Any]:
+def decontaminate(
+    data: str, against: Sequence[str], out: Path, block: Sequence[str] = (), states_only: bool = False
+) -> dict[str, Any]:
     """Write the clean rows to `out`, and the counts beside it."""
     registry = read_registry()
     check_outputs(out, [data, *against], registry)
@@ -34,17 +36,25 @@ def decontaminate(data: str, against: Sequence[str], out: Path, block: Sequence[
     blocked = {name: [source for source in sources if is_blocked(source, name)] for name in block}
     for name, found in blocked.items():
         if near := [source for source in sources if _bare(name) in _bare(source) and source not in found]:
-            say(f"{name!r} does not block {', '.join(near)}: names are matched whole")
+            listed = ", ".join(near[:10]) + (", ..." if len(near) > 10 else "")
+            say(f"{name!r} does not block {listed}: names are matched whole")
         elif not found:
             say(f"{name!r} blocks nothing: no source has that name")
 
-    suite, banned = Suite(suite_rows(against, registry)), {own for found in blocked.values() for own in found}
+    suite = Suite(suite_rows(against, registry), states_only)
+    banned = {source for found in blocked.values() for source in found}
     overlaps = iter(suite.reasons([row for row in rows if row.family not in banned]))
     reasons = ["blocklist" if row.family in banned else next(overlaps) for row in rows]
+    same_wording = sum(reason in ("same_instructions", "same_option") for reason in reasons)
+    if not states_only and same_wording > len(rows) / 10:
+        say(
+            f"{same_wording:,} rows go for instructions or options that the suite also has. "
+            "If both sets are meant to ask the same questions, use --states-only."
+        )
     write_rows(out, [row for row, reason in zip(rows, reasons, strict=True) if not reason])
     report = {
         **{"data": data, "against": list(against), "out": str(out), "report": str(report_path(out))},
-        **{"suite_rows": suite.rows, "blocked": blocked},
+        **{"suite_rows": suite.rows, "blocked": blocked, "states_only": states_only},
         **drop_counts([row.family for row in rows], reasons),
     }
     write_json(report_path(out), report)

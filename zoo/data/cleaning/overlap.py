@@ -63,7 +63,7 @@ def _segment(text: str) -> Segment:
     )
 
 
-def _segments(row: Row) -> Iterator[tuple[str, Segment]]:
+def _segments(row: Row, states_only: bool) -> Iterator[tuple[str, Segment]]:
     question = row.question
     parts = {
         "state": [row.state],
@@ -72,7 +72,7 @@ def _segments(row: Row) -> Iterator[tuple[str, Segment]]:
     }
     for part, values in parts.items():
         for value in values:
-            if value:
+            if value and (part == "state" or not states_only):
                 yield part, _segment(value if isinstance(value, str) else _text(value))
 
 
@@ -160,8 +160,8 @@ def _once_a_row(batch: Batch) -> Hashes:
 class Suite:
     """An index of evaluation rows. It lives in one process, since Python salts its hashes of text."""
 
-    def __init__(self, rows: Iterable[Row]) -> None:
-        self.rows = 0
+    def __init__(self, rows: Iterable[Row], states_only: bool = False) -> None:
+        self.rows, self.states_only = 0, states_only
         self.wholes: set[int] = set()
         batches = list(_batches(enumerate(self._requests(rows))))
         most = sum(len(batch.words) for batch in batches)
@@ -173,10 +173,10 @@ class Suite:
     def _requests(self, rows: Iterable[Row]) -> Iterator[list[Segment]]:
         """Questions in a row about one state of one group count once: many must not make it a template."""
         for _, request in groupby(rows, lambda row: (row.group, row.state) if row.group else object()):
-            segments = {}
+            segments: dict[int, Segment] = {}
             for row in request:
                 self.rows += 1
-                segments |= {id(segment): segment for _, segment in _segments(row)}
+                segments |= {id(segment): segment for _, segment in _segments(row, self.states_only)}
             self.wholes.update(own.whole for own in segments.values() if own.whole is not None)
             yield list(segments.values())
 
@@ -186,7 +186,7 @@ class Suite:
 
         def unmatched() -> Iterator[tuple[int, list[Segment]]]:
             for number, row in enumerate(rows):
-                segments = list(_segments(row))
+                segments = list(_segments(row, self.states_only))
                 if same := next((part for part, own in segments if own.whole in self.wholes), None):
                     reasons[number] = f"same_{same}"
                 else:
