@@ -10,5 +10,4 @@ def zoo_claims() -> list[str]:
 
 @hookimpl
 def zoo_readout() -> Readout:
-    """A sentence encoder's meaning is the mean of its tokens; no single one sums a span up."""
-    return Readout(query="mean", option="mean", order_free=True)
+    return Readout(order_free=True)

@@ -145,7 +145,8 @@ def zoo_tower(base: Base) -> Tower | None:
 
 @hookimpl
 def zoo_readout() -> Readout:
-    return Readout(order_free=True)
+    """A mean over the state would send every token through the late layers."""
+    return Readout(query="last", order_free=True)
 
 
 @hookimpl

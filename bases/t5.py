@@ -34,4 +34,4 @@ def zoo_load(base: Base, cut: Cut, dtype: torch.dtype) -> Torso:
 
 @hookimpl
 def zoo_readout() -> Readout:
-    return Readout(query="mean", order_free=False)
+    return Readout(order_free=False)

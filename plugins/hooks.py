@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     import torch
 
     from zoo.plugins.checkpoint import Base, Cut
+    from zoo.plugins.portable import Portable
     from zoo.plugins.torso import Torso
     from zoo.plugins.vision import Eyes, Tower
 
@@ -34,10 +35,10 @@ class Device:
 
 @dataclass(frozen=True)
 class Readout:
-    """Whether the query and each option are read at their last token, or as the mean of their span."""
+    """Where the head reads. An option is read at its last token, or as the mean of its tokens."""
 
-    query: Literal["last", "mean"] | None = None
-    """None: the last token in a causal torso, the mean in an encoder."""
+    query: Literal["last", "mean"] = "mean"
+    """The prompt's last token, or the mean of the state and the instructions, which learns faster."""
     option: Literal["last", "mean"] = "mean"
     order_free: bool | None = None
     """Whether options can be hidden from each other. None: if the torso passes its packing check."""
@@ -92,3 +93,15 @@ class Hooks:
     @hookspec(firstresult=True)
     def zoo_registry(self) -> Path | None:
         """Give a registry file, whose entries join the registry."""
+
+    @hookspec(firstresult=True)
+    def zoo_package_files(self, folder: Path) -> list[str] | None:
+        """If the folder is in this plugin's package format, name the files that decide its answers."""
+
+    @hookspec(firstresult=True)
+    def zoo_read_package(self, folder: Path, options: dict[str, Any]) -> Portable | None:
+        """Read such a folder. `options`, from its registry entry, supply what the format leaves out."""
+
+    @hookspec(firstresult=True)
+    def zoo_write_package(self, model: Portable, folder: Path) -> list[str] | None:
+        """Fill an empty folder, or refuse a model that would answer otherwise. Return notes for the user."""

@@ -1,7 +1,7 @@
 """Questions and requests, as the wire protocol gives them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -12,6 +12,10 @@ from zoo.plugins.errors import InputError, located, unknown
 NOUL_NAMES = ("false", "true")
 MAX_OPTIONS = 255
 MAX_QUESTIONS = 256
+
+
+class TooManyOptions(InputError):
+    """A question is well formed, but larger than any model here takes."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ class Question:
                 raise InputError("a score's criteria must be a list of level descriptions, lowest first")
             if not 1 <= len(criteria or ()) <= MAX_OPTIONS:
                 count = len(criteria or ())
-                raise InputError(
+                raise (TooManyOptions if count else InputError)(
                     f"{count} options; from 1 to {MAX_OPTIONS} options per choice or score are allowed"
                 )
         return cls(kind, instructions, criteria or None)
@@ -80,6 +84,12 @@ class Request:
     state: Any
     questions: dict[str, Question]
     images: tuple[Any, ...] = ()
+    """Those that every question sees."""
+    illustrated: dict[str, tuple[Question, tuple[Any, ...]]] = field(default_factory=dict)
+    """The questions that name assets: each as a prompt shows it, with all the images that it sees."""
+
+    def shown(self, name: str) -> tuple[Question, tuple[Any, ...]]:
+        return self.illustrated.get(name) or (self.questions[name], self.images)
 
     @classmethod
     def parse(cls, raw: Any, default_questions: Mapping[str, Any] | None = None) -> Self:
@@ -109,4 +119,25 @@ class Request:
                 questions[str(name)] = Question.parse(question)
         images = raw.get("images")
         images = () if images is None else images if isinstance(images, list | tuple) else [images]
-        return cls(raw["state"], questions, tuple(images))
+        request = cls(raw["state"], questions, tuple(images))
+        return request._with_assets(raw["assets"]) if raw.get("assets") else request
+
+    def _with_assets(self, raw: Any) -> Self:
+        """An asset that only one question names is hidden from the others; one that nothing names, from all."""
+        from zoo.model.assets import Assets  # Pillow and numpy are slow to import
+
+        assets = Assets(raw)
+
+        def images(shown: list[str | None]) -> tuple[Any, ...]:
+            return (*self.images, *(assets.images[name] for name in shown if name))
+
+        for_all: list[str | None] = [None] * len(self.images)
+        state, illustrated = assets.state(self.state, for_all), {}
+        for name, question in self.questions.items():
+            own = list(for_all)
+            written = Question(
+                question.type, *assets.numbered([question.instructions, question.criteria], own)
+            )
+            if written != question:
+                illustrated[name] = written, images(own)
+        return replace(self, state=state, images=images(for_all), illustrated=illustrated)

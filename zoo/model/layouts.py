@@ -26,7 +26,7 @@ class Asked:
 
 @dataclass(frozen=True)
 class Written:
-    """A question's tokens. The spans are in the order shown; what follows the last one is the query."""
+    """A question's tokens. The spans are in the order shown."""
 
     ids: list[int]
     options: list[Span]
@@ -86,6 +86,10 @@ class Compact(Layout):
 
     can_be_order_free = True
 
+    def opening(self) -> list[int]:
+        """A causal model parks spare attention on its first token, so that must not be part of the state."""
+        return self.spec.start_ids or self.tokens.ids("\n")
+
     def state(self, state: Any, images: int = 0, frame: Frame | None = None) -> list[list[int]]:
         if isinstance(state, dict):
             state = "\n".join(f"{key}: {as_text(value)}" for key, value in state.items())
@@ -106,7 +110,7 @@ class Compact(Layout):
             option = self.tokens.ids(" " + texts[index]) or self.tokens.ids("?")
             ids += bullet + option
             spans.append((len(ids) - len(option), len(ids)))
-        return Written(ids + self.tokens.ids("\nAnswer:") if self.spec.causal else ids, spans)
+        return Written(ids + self.tokens.ids("\nAnswer:") if self.spec.query == "last" else ids, spans)
 
     @staticmethod
     def _option_texts(question: Question) -> list[str]:

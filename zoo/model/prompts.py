@@ -113,7 +113,7 @@ class Prompter:
             last = end - (0 if spec.layout == "compact" else len(spec.end_ids))
             query = (last - 1, last)
             if spec.query == "mean":
-                query = (max(options)[1], end) if spec.causal else (0, min(options)[0])
+                query = (len(self.layout.opening()) if spec.causal else 0, min(options)[0])
             if spec.option == "last":
                 options = [(stop - 1, stop) for _, stop in options]
             reads.append(Read(query, options))

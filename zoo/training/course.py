@@ -223,7 +223,7 @@ class Course:
         if pictured and not self.vision and not self.start_has_graft:
             raise InputError(
                 f"row {pictured[0].id} has images, and {self.base.name} reads text only; "
-                "give it a vision adapter, such as siglip2-base"
+                "give it a vision adapter from `zoo list vision`"
             )
         if self.vision and self.vision.entry.source and not trained:
             raise InputError(

@@ -89,7 +89,7 @@ class Learner(ABC):
         can_hide_options = torso.packs and readout.order_free is not False
         return PromptSpec(
             layout=settings.layout,
-            query=chosen or readout.query or ("last" if torso.causal else "mean"),
+            query=chosen or readout.query,
             option=chosen or readout.option,
             causal=torso.causal,
             order_free=can_hide_options and LAYOUTS[settings.layout].can_be_order_free,

@@ -25,6 +25,7 @@ from zoo.training.lesson import RECORD, Lesson, Start
 from zoo.training.teaching import Source
 from zoo.training.temperatures import refit
 
+MAX_CALIBRATION_ROWS = 4000
 TEXT_CHECK_ROWS = 1000
 NOT_IN_KEY = {
     "data",
@@ -185,7 +186,7 @@ class Run:
         """The trained model with its temperatures, and any faults of the calibration rows."""
         scorer = self.scorer(len(self.lessons) - 1, head)
         assert scorer, "a course never ends with a caption stage"
-        rows = self.splits.calibration
+        rows = sample(self.splits.calibration, MAX_CALIBRATION_ROWS)
         scorer.weights, faults = refit(scorer.weights, rows, scorer.logits(rows, "calibration"))
         return scorer, faults
 
