@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -24,6 +25,12 @@ def is_transposed(module: nn.Module) -> bool:
 
 def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or is_transposed(module)
+
+
+def _add_update(
+    down: torch.Tensor, up: torch.Tensor, _: nn.Module, inputs: tuple[torch.Tensor, ...], output: torch.Tensor
+) -> torch.Tensor:
+    return output + inputs[0] @ down.T @ up.T
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,13 @@ class Adapter:
             weight = module.get_parameter("weight")
             update = self.update(name).to(weight.device)
             weight.data = (weight + (update.T if is_transposed(module) else update)).to(weight.dtype)
+
+    def attach_to(self, model: nn.Module) -> None:
+        """Add the update to each module's output, and leave its weight alone, for other models to share."""
+        for name, module in self.modules(model).items():
+            weight, (down, up) = module.get_parameter("weight"), self.factors[name]
+            factors = down.to(weight), (self.alpha / self.rank * up).to(weight)
+            module.register_forward_hook(partial(_add_update, *factors))
 
     def tensors(self) -> Tensors:
         return {

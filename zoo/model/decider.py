@@ -2,8 +2,8 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
-from typing import Any
+from itertools import groupby, islice
+from typing import Any, overload
 
 import numpy as np
 import torch
@@ -12,34 +12,46 @@ from zoo.data.content import parse_json
 from zoo.data.questions import Request
 from zoo.hardware import token_budget
 from zoo.model.answers import Floats, Reply, Usage, answer, softmax
+from zoo.model.commons import Commons
 from zoo.model.layouts import Asked
 from zoo.model.network import load_torso, read_states
 from zoo.model.prompts import Prompt, Prompter, batches
 from zoo.model.sight import Sight
 from zoo.model.tokens import Tokens
 from zoo.model.weights import Weights
-from zoo.plugins import CheckError, Device, InputError
+from zoo.plugins import CheckError, Device
 from zoo.plugins.errors import located
 
 REQUESTS_AT_ONCE = 512
+
+Prepared = tuple[Request, list[Prompt]]
 
 
 class Decider:
     """Threads may share one. No answer depends on what else is asked with it."""
 
-    def __init__(self, weights: Weights, device: Device, name: str = "unnamed") -> None:
+    def __init__(
+        self, weights: Weights, device: Device, name: str = "unnamed", commons: Commons | None = None
+    ) -> None:
+        """With `commons`, the base's weights are shared, so the adapter stays unmerged, which is slower."""
         self.name, self.spec, self.device = name, weights.spec, device
-        self.torso = load_torso(self.spec.base, self.spec.layers, device, self.spec.final_norm)
+        if commons:
+            self.torso = commons.torso(self.spec, device)
+        else:
+            self.torso = load_torso(self.spec.base, self.spec.layers, device, self.spec.final_norm)
         if self.spec.prompt.order_free and not self.torso.packs:
             raise CheckError(
                 f"{self.spec.base.name} fails its packing check here, and this model needs packing"
             )
         if weights.adapter:
-            weights.adapter.merge_into(self.torso.model)
+            (weights.adapter.attach_to if commons else weights.adapter.merge_into)(self.torso.model)
         self.head: torch.nn.Module = weights.build_head().to(device.name)
         vision = self.spec.vision
         self.sight = Sight(vision, self.spec.base, self.torso, device, weights.projector) if vision else None
-        self.prompter = Prompter(self.spec.prompt, Tokens(weights.tokenizer_json), self.sight)
+        if commons and self.sight:
+            commons.share_tower(self.sight)
+        tokens = (commons.tokens if commons else Tokens)(weights.tokenizer_json)
+        self.prompter = Prompter(self.spec.prompt, tokens, self.sight)
         self._lock = threading.Lock()
 
     def __repr__(self) -> str:
@@ -49,10 +61,17 @@ class Decider:
         """Answer named questions about a state; by default, those that the model was trained on."""
         return self.reply([self.prepare({"state": state, "questions": questions, "images": images})])[0]
 
-    def decide_many(self, requests: Iterable[Any]) -> list[Reply]:
-        """One reply for each request, in order. A bad request raises an error that gives its index."""
+    @overload
+    def decide_many(self, requests: Mapping[str, Any] | str) -> Reply: ...  # type: ignore[overload-overlap]
+    @overload
+    def decide_many(self, requests: Iterable[Any]) -> list[Reply]: ...
+    def decide_many(self, requests: Any) -> Reply | list[Reply]:
+        """One reply for each request, in order. A bad request raises an error that gives its index.
+
+        A request is a dict or its JSON text. One that is not in a list gets one reply, not in a list.
+        """
         if isinstance(requests, Mapping | str):
-            raise InputError("`decide_many` takes a list of requests; use `decide` for one")
+            return self.reply([self.prepare(requests)])[0]
         replies: list[Reply] = []
         for chunk in chunks(enumerate(requests)):
             prepared = []
@@ -62,19 +81,24 @@ class Decider:
             replies += self.reply(prepared)
         return replies
 
-    def prepare(self, raw: Any) -> tuple[Request, list[Prompt]]:
+    def prepare(self, raw: Any) -> Prepared:
         """Check and tokenise one request. Every refusal happens here."""
         request = Request.parse(parse_json(raw) if isinstance(raw, str) else raw, self.spec.questions)
-        asked = [Asked(question) for question in request.questions.values()]
-        return request, self.prompter.prompts(request.state, asked, request.images)
+        prompts = []
+        for images, group in groupby(map(request.shown, request.questions), key=lambda shown: shown[1]):
+            prompts += self.prompter.prompts(
+                request.state, [Asked(question) for question, _ in group], images
+            )
+        return request, prompts
 
-    def reply(self, prepared: Sequence[tuple[Request, list[Prompt]]]) -> list[Reply]:
+    def reply(self, prepared: Sequence[Prepared]) -> list[Reply]:
         logits = iter(self.logits([prompt for _, prompts in prepared for prompt in prompts]))
         replies = []
         for request, prompts in prepared:
             answers = {}
             for name, question in request.questions.items():
-                probs = softmax(next(logits), self.spec.temperature(question.type, bool(request.images)))
+                has_images = bool(request.shown(name)[1])
+                probs = softmax(next(logits), self.spec.temperature(question.type, has_images))
                 answers[name] = answer(question, probs, self.spec.ordinal_smoothing)
             usage = Usage(input_tokens=sum(map(len, prompts)), output_tokens=len(answers))
             replies.append(Reply(model=self.name, answers=answers, usage=usage))

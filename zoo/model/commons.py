@@ -1,0 +1,76 @@
+"""What several loaded models hold only once: a base's weights, a tokenizer, a vision tower."""
+
+import copy
+import ctypes
+import gc
+import platform
+from itertools import chain
+
+import torch
+
+from zoo.files import digest_of
+from zoo.model.network import load_torso
+from zoo.model.sight import Sight
+from zoo.model.spec import Spec
+from zoo.model.tokens import Tokens
+from zoo.plugins import Device, Torso, Tower
+from zoo.registry.bases import Pinned
+
+
+def files_key(files: Pinned) -> str:
+    """Equal for the same weights read the same way, even from two copies of a folder."""
+    return digest_of([files.sha256 or [files.source, files.revision], files.plugin, files.options])
+
+
+class Commons:
+    """For the models on one base and one device. Load the deepest first: the others take parts of it."""
+
+    def __init__(self) -> None:
+        self._torsos: dict[tuple[str, int], Torso] = {}
+        self._tokens: dict[str, Tokens] = {}
+        self._towers: dict[tuple[str, str], Tower] = {}
+
+    def torso(self, spec: Spec, device: Device) -> Torso:
+        """Modules of the caller's own around shared tensors, which must not be changed."""
+        key = files_key(spec.base), spec.layers
+        if key not in self._torsos:
+            loaded = load_torso(spec.base, spec.layers, device)
+            if deepest := next(iter(self._torsos.values()), None):
+                _borrow(loaded.model, deepest.model)
+                _return_memory(device)
+            self._torsos[key] = loaded
+        model = self._torsos[key].model
+        kept = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
+        torso = copy.deepcopy(self._torsos[key], kept)
+        if not spec.final_norm:
+            torso.drop_final_norm()
+        return torso
+
+    def tokens(self, tokenizer_json: str) -> Tokens:
+        if tokenizer_json not in self._tokens:
+            self._tokens[tokenizer_json] = Tokens(tokenizer_json)
+        return self._tokens[tokenizer_json]
+
+    def share_tower(self, sight: Sight) -> None:
+        key = sight.spec.plugin, files_key(sight.spec.tower or sight.base)
+        sight.eyes.tower = self._towers.setdefault(key, sight.eyes.tower)
+
+
+@torch.no_grad()
+def _borrow(cut: torch.nn.Module, deeper: torch.nn.Module) -> None:
+    """Point each weight of a cut at the equal one of a deeper model, or at its equal leading slice."""
+    offered = dict(deeper.named_parameters())
+    for name, own in cut.named_parameters():
+        if name in offered and (offered[name].ndim, offered[name].dtype) == (own.ndim, own.dtype):
+            part = offered[name].data[tuple(map(slice, own.shape))]
+            if torch.equal(part, own):
+                own.data = part
+
+
+def _return_memory(device: Device) -> None:
+    """Allocators keep what was freed, so the dropped copy would go on counting against the process."""
+    gc.collect()
+    if device.name.startswith("cuda"):
+        torch.cuda.empty_cache()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
