@@ -1,5 +1,36 @@
 """The command that serves models over HTTP."""
 
+from typing import Annotated
+
 import typer
 
+from zoo.cli.common import DeviceOption, Precision
+from zoo.serving.settings import KEY_VARIABLE, MB, Limits
+
 app = typer.Typer()
+
+
+@app.command()
+def serve(
+    models: Annotated[
+        list[str],
+        typer.Argument(metavar="MODEL...", help="Names, packages or Hub ids. The first is the default."),
+    ],
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    host: Annotated[str, typer.Option(help=f"Any but loopback needs a key in {KEY_VARIABLE}.")] = "127.0.0.1",
+    no_key: Annotated[bool, typer.Option("--no-key", help="Allow any host without a key.")] = False,
+    max_queue: Annotated[int, typer.Option(min=1, help="Requests at once; more get 429.")] = Limits.queue,
+    max_body_mb: Annotated[int, typer.Option(min=1, help="After decompression.")] = Limits.body_bytes // MB,
+    max_text_mb: Annotated[int, typer.Option(min=1, help="Without images.")] = Limits.text_bytes // MB,
+    max_questions: Annotated[int, typer.Option(min=1, max=Limits.questions)] = Limits.questions,
+    max_images: Annotated[int, typer.Option(min=0, max=Limits.images)] = Limits.images,
+    device: DeviceOption = None,
+    precision: Precision = "auto",
+) -> None:
+    """Answer POST /v1/systemone, until SIGTERM or Ctrl-C. Also GET /v1/models, /health and /metrics."""
+    from zoo.serving.server import Server
+
+    limits = Limits(max_queue, max_body_mb * MB, max_text_mb * MB, max_questions, max_images)
+    Server(
+        models, host=host, port=port, limits=limits, no_key=no_key, device=device, precision=precision
+    ).run()

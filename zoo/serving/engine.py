@@ -1,0 +1,64 @@
+"""A model as an engine of the Decision Index kit: `--engine zoo.serving.engine:Engine --option model=NAME`."""
+
+from importlib.metadata import version
+from typing import Any
+
+from zoo.data.questions import MAX_QUESTIONS, TooManyOptions
+from zoo.hardware import synchronize
+from zoo.model.decider import chunks
+from zoo.packages.loading import find_model
+from zoo.plugins import WindowError
+
+WARMUP = {"warmup": {"type": "choice", "instructions": "Pick one.", "criteria": {"a": None, "b": None}}}
+
+
+def _refusal(error: Exception) -> Exception:
+    """The kit takes only its own exception for a final refusal. Without the kit, ours will do."""
+    try:
+        from decision_index.engines import Unsupported
+    except ImportError:
+        return error
+    return Unsupported(str(error))
+
+
+class Engine:
+    """Nothing is cut, no option is dropped, and every benchmark gets the same prompt."""
+
+    latency = "One request in this process: checks, tokenising, the forward pass and the answers."
+
+    def __init__(self, model: str, device: str | None = None, precision: str = "auto") -> None:
+        found = find_model(str(model))
+        self._decider = found.scorer(device, precision).decider
+        self._device, spec = self._decider.device, self._decider.spec
+        self.name = found.name
+        self.provenance = {
+            **{"model": found.reference, "sha256": found.digest, "window": spec.prompt.window},
+            **{"base": spec.base.source, "base_revision": spec.base.revision, "layers": spec.layers},
+        }
+
+    def __call__(self, state: Any, questions: dict[str, Any]) -> tuple[dict[str, Any], None]:
+        state = "" if state is None else state
+        parts = [dict(part) for part in chunks(questions.items(), MAX_QUESTIONS)] or [{}]
+        try:
+            first, *later = self._decider.decide_many([{"state": state, "questions": own} for own in parts])
+        except (WindowError, TooManyOptions) as error:
+            raise _refusal(error) from None
+        for reply in later:
+            first.answers |= reply.answers
+            first.usage.input_tokens += reply.usage.input_tokens
+            first.usage.output_tokens += reply.usage.output_tokens
+        return first.model_dump(), None
+
+    def warmup(self) -> None:
+        for _ in range(2):
+            self(state="", questions=WARMUP)
+
+    def runtime(self) -> dict[str, Any]:
+        versions = {name: version(name) for name in ("decider-zoo", "torch", "transformers")}
+        return {"device": self._device.name, "dtype": self._device.dtype, **versions}
+
+    def synchronize(self) -> None:
+        synchronize(self._device)
+
+    def close(self) -> None:
+        vars(self).pop("_decider", None)

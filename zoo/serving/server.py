@@ -1,0 +1,102 @@
+"""`zoo serve`: check, bind, load, answer, and drain."""
+
+import signal
+import socket
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from importlib import import_module
+from pathlib import Path
+
+from zoo.plugins.errors import InputError
+from zoo.progress import say
+from zoo.serving.settings import Limits, key_for
+
+KEEP_ALIVE_SECONDS = 75
+"""Longer than clients and proxies keep an idle connection, or they would reuse one as it closes."""
+
+
+class Server:
+    """Making one takes the port and loads the models. Connections are refused until `run`."""
+
+    def __init__(
+        self,
+        models: Sequence[str | Path],
+        *,
+        host: str = "127.0.0.1",
+        port: int = 8000,
+        limits: Limits | None = None,
+        no_key: bool = False,
+        device: str | None = None,
+        precision: str = "auto",
+    ) -> None:
+        key = key_for(host, no_key)
+        _check_extra()
+        self._socket = _bind(host, port)
+        try:
+            import uvicorn
+
+            from zoo.hardware import choose_device
+            from zoo.serving.app import create_app
+            from zoo.serving.roster import Roster
+            from zoo.serving.service import Service
+
+            self.service = Service(Roster(models, choose_device(device, precision)), limits or Limits(), key)
+        except BaseException:
+            self._socket.close()
+            raise
+        self.url = f"http://{f'[{host}]' if ':' in host else host}:{self._socket.getsockname()[1]}"
+        config = uvicorn.Config(
+            create_app(self.service),
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        )
+        self._uvicorn = uvicorn.Server(config)
+
+    def run(self) -> None:
+        """Until `stop`, SIGTERM or Ctrl-C; then take no more requests, answer those already in, and return."""
+        with self._socket, closing(self.service), self._stopped_by_signals():
+            self._socket.listen()
+            say(f"Serving {', '.join(self.service.roster.served)} at {self.url}")
+            self._uvicorn.run([self._socket])
+        say("Stopped")
+
+    def stop(self) -> None:
+        self._uvicorn.should_exit = True
+
+    @contextmanager
+    def _stopped_by_signals(self) -> Iterator[None]:
+        """uvicorn raises the signal again once it has drained, which by default would kill the process."""
+        is_main = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGTERM, signal.SIGINT) if is_main else ()
+        before = {number: signal.signal(number, lambda *_: self.stop()) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+
+def _check_extra() -> None:
+    try:
+        for name in ("fastapi", "uvicorn", "prometheus_client", "zoo.serving.bodies"):
+            import_module(name)
+    except ImportError as error:
+        raise InputError(
+            f"serving needs `{error.name}`; install it with: pip install 'decider-zoo[serve]'"
+        ) from None
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    # asyncio turns off Nagle's delay only on sockets that name their protocol.
+    own = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    own.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        own.bind((host, port))
+    except OSError as error:
+        own.close()
+        raise InputError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
+    return own
