@@ -14,6 +14,8 @@ from zoo.plugins.errors import InputError, located
 from zoo.registry import Registry, read_layer, read_registry
 from zoo.registry.recipes import merge_overrides
 from zoo.registry.schema import BakeoffEntry
+from zoo.scoring.endpoint import Endpoint, is_endpoint
+from zoo.scoring.index_edition import benchmark_of
 from zoo.training.course import Course
 
 STARTER = "starter"
@@ -24,7 +26,7 @@ class Plan:
     name: str
     entry: BakeoffEntry
     registry: Registry
-    arms: dict[str, Course | Model]
+    arms: dict[str, Course | Model | Endpoint]
 
     @classmethod
     def find(cls, target: str | Path | None, name: str | None = None) -> "Plan":
@@ -45,9 +47,13 @@ class Plan:
 
     @classmethod
     def check(cls, name: str, entry: BakeoffEntry, registry: Registry) -> "Plan":
-        arms: dict[str, Course | Model] = {}
+        arms: dict[str, Course | Model | Endpoint] = {}
         for arm_name, arm in entry.arms.items():
             with located(f"bake-off {name!r}, arm {arm_name!r}"):
+                if arm.url or is_endpoint(arm.candidate):
+                    url = str(arm.url or arm.candidate)
+                    arms[arm_name] = Endpoint.parse(url, model=arm.model, key_env=arm.key_env)
+                    continue
                 if arm.candidate:
                     arms[arm_name] = find_model(arm.candidate, registry)
                     continue
@@ -84,13 +90,18 @@ class Plan:
     def splits(self) -> Splits:
         """Rows that any existing model among the arms was trained on are evaluated for none of them."""
         existing = [arm.start if isinstance(arm, Course) else arm for arm in self.arms.values()]
-        seen = {mark for model in existing if model for mark in model.seen}
+        seen = {mark for model in existing if isinstance(model, Model) for mark in model.seen}
         needed = ("calibration", "selection", "test") if self.courses else ("selection", "test")
         with located(f"bake-off {self.name!r}"):
             given = read_parts(self.parts, self.registry)
             if "train" not in given and (missing := [split for split in needed if split not in given]):
                 raise InputError(f"it needs `train` rows, or else `{missing[0]}` rows")
             splits = make_splits(given, needed, self.entry.held_out_rows, seen)
+            rule = self.entry.rule
+            if "decision_index" in (rule.metric, *rule.tie_breaks, *rule.bars) and not any(
+                benchmark_of(row.family, row.id) for row in splits.selection
+            ):
+                raise InputError("its rule reads `decision_index`, but no selection row is from that suite")
         for name, course in self.courses.items():
             with located(f"bake-off {self.name!r}, arm {name!r}"):
                 course.check_rows(splits)
@@ -100,9 +111,9 @@ class Plan:
     def commitment(self) -> dict[str, Any]:
         """What is fixed before training: the rule, the arms, the seeds and the data."""
         arms = {
-            name: {"candidate": arm.digest}
-            if isinstance(arm, Model)
-            else {"base": arm.base.name, **arm.describe(), "seeds": self.seeds(name)}
+            name: {"base": arm.base.name, **arm.describe(), "seeds": self.seeds(name)}
+            if isinstance(arm, Course)
+            else {"candidate": arm.digest if isinstance(arm, Model) else arm.reference}
             for name, arm in self.arms.items()
         }
         data = {split: rows_digest(rows) for split, rows in self.splits.parts.items() if rows}
@@ -130,8 +141,16 @@ class Plan:
             found.append("The arms differ in their training rows or steps.")
         if rule.metric in ("intelligence", "proxy"):
             found.append("The rule reads Intelligence, which rewards over-confidence; compare NLL too.")
+        if rule.metric == "decision_index":
+            found.append(
+                "The index covers only the benchmarks among these rows, so it is not the board's figure."
+            )
         for name, arm in self.arms.items():
-            if isinstance(arm, Model) and not arm.seen:
+            if isinstance(arm, Endpoint):
+                found.append(
+                    f"{name} is another system: its latency is on its own hardware, network included."
+                )
+            if isinstance(arm, Endpoint) or (isinstance(arm, Model) and not arm.seen):
                 found.append(
                     f"What {name} was trained on is not known here, so its overlap cannot be checked."
                 )

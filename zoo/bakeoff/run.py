@@ -18,6 +18,7 @@ from zoo.packages.shelf import give_name, reference
 from zoo.plugins import CheckError, Device, InputError, ZooError
 from zoo.progress import say
 from zoo.registry.schema import check_name
+from zoo.scoring.endpoint import Endpoint
 from zoo.scoring.metrics import capability_range, metrics
 
 EVALUATED = ("selection", "test", "unseen")
@@ -47,7 +48,7 @@ def run_plan(plan: Plan, device: Device, replace: bool) -> dict[str, Any]:
 
     entrants, failed = _enter_all(plan, device)
     ledger.log("scored")
-    latency = latencies({arm: runs[0].scorer.decider for arm, runs in entrants.items()}, splits.selection)
+    latency = _latencies(plan, entrants)
     standings = {
         arm: Standing(
             [{**run.scores["selection"], "latency": latency[arm]} for run in runs], arm not in plan.courses
@@ -83,7 +84,9 @@ def run_plan(plan: Plan, device: Device, replace: bool) -> dict[str, Any]:
         "rows": {split: len(rows) for split, rows in splits.parts.items() if rows},
         **{"arms": arms, "failed": failed, "baselines": _baselines(plan), "warnings": plan.warnings()},
     }
-    if decision.winner:
+    if decision.winner and isinstance(plan.arms[decision.winner], Endpoint):
+        result["warnings"].append(f"{decision.winner} is a URL, so no model was packaged as {plan.name}.")
+    elif decision.winner:
         median = standings[decision.winner].median_run(result["metric"])
         result["packaged"] = arms[decision.winner]["runs"][median]
         _name_winner(result, entrants[decision.winner][median].digest, replace)
@@ -106,6 +109,19 @@ def _enter_all(plan: Plan, device: Device) -> tuple[dict[str, list[Entrant]], di
     return entrants, {arm: str(error) for arm, error in errors.items()}
 
 
+def _latencies(plan: Plan, entrants: dict[str, list[Entrant]]) -> dict[str, float | None]:
+    """On rows that every arm answered. An arm that answered none has no latency."""
+    answered = {
+        arm: [own.probs is not None for own in runs[0].predictions["selection"]]
+        for arm, runs in entrants.items()
+    }
+    timed = {arm: runs[0].answerer for arm, runs in entrants.items() if any(answered[arm])}
+    rows = [
+        row for index, row in enumerate(plan.splits.selection) if all(answered[arm][index] for arm in timed)
+    ]
+    return dict.fromkeys(entrants) | latencies(timed, rows)
+
+
 def _intervals(plan: Plan, entrants: dict[str, list[Entrant]], split: str) -> dict[str, Any]:
     if plan.incumbent not in entrants:
         return {}
@@ -121,14 +137,19 @@ def _intervals(plan: Plan, entrants: dict[str, list[Entrant]], split: str) -> di
 
 
 def _arm_result(plan: Plan, arm: str, runs: list[Entrant]) -> dict[str, Any]:
-    spec, course = runs[0].scorer.weights.spec, plan.courses.get(arm)
+    spec, course = runs[0].spec, plan.courses.get(arm)
     means: dict[str, dict[str, Any]] = {}
     for split in runs[0].scores:
         standing = Standing([run.scores[split] for run in runs])
-        means[split] = {name: None if np.isnan(mean := standing.mean(name)) else mean for name in AVERAGED}
+        names = (*AVERAGED, *(runs[0].scores[split].keys() & {"decision_index"}))
+        means[split] = {name: None if np.isnan(mean := standing.mean(name)) else mean for name in names}
     result = {
-        **{"base": spec.base.name, "layers": spec.layers, "recipe": course and course.recipe},
-        "vision": spec.vision and spec.vision.name,
+        **{
+            "base": spec and spec.base.name,
+            "layers": spec and spec.layers,
+            "recipe": course and course.recipe,
+        },
+        "vision": spec and spec.vision and spec.vision.name,
         "overrides": plan.entry.arms[arm].set,
         **{"mean": means, "runs": [run.result(f"{plan.name}.{arm}") for run in runs]},
     }

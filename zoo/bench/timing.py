@@ -2,12 +2,16 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from statistics import median
 from typing import Any
 
 from zoo.data.rows import Row
 from zoo.model.decider import Decider
 from zoo.plugins import WindowError
+from zoo.scoring.endpoint import Refused
+from zoo.scoring.remote import RemoteScorer
 from zoo.scoring.scorer import request_for
 
 LATENCY_REQUESTS = 24
@@ -28,19 +32,31 @@ def interleaved(jobs: Mapping[str, Callable[[Any], object]], inputs: Sequence[An
     return seconds
 
 
-def latencies(deciders: Mapping[str, Decider], rows: Sequence[Row]) -> dict[str, float | None]:
-    """Median milliseconds for one request, on the first rows that all the models accept."""
-    requests = []
-    for request in map(request_for, rows):
+def latencies(deciders: Mapping[str, Decider | RemoteScorer], rows: Sequence[Row]) -> dict[str, float | None]:
+    """Median milliseconds for one request, on the first rows that all the local models accept.
+
+    Another system's time includes the network. Leave out the rows that it refuses: it is not asked twice.
+    """
+    accepted = []
+    for row in rows:
         try:
             for decider in deciders.values():
-                decider.prepare(request)
+                if isinstance(decider, Decider):
+                    decider.prepare(request_for(row))
         except WindowError:
             continue
-        requests.append(request)
-        if len(requests) == LATENCY_REQUESTS:
+        accepted.append(row)
+        if len(accepted) == LATENCY_REQUESTS:
             break
-    if not requests:
+    if not accepted or not deciders:
         return dict.fromkeys(deciders)
-    seconds = interleaved({name: d.decide_many for name, d in deciders.items()}, [[r] for r in requests])
+    seconds = interleaved({name: partial(_ask, decider) for name, decider in deciders.items()}, accepted)
     return {name: 1000 * median(times) for name, times in seconds.items()}
+
+
+def _ask(decider: Decider | RemoteScorer, row: Row) -> None:
+    if isinstance(decider, Decider):
+        decider.decide_many([request_for(row)])
+    else:
+        with suppress(Refused):
+            decider.ask(row)

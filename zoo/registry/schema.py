@@ -1,7 +1,7 @@
 """The kinds of registry entry."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
@@ -11,9 +11,10 @@ from zoo.registry.fields import Entry, Ref
 from zoo.registry.recipes import Overrides, RecipeEntry
 
 Rules = Literal["v1.5-style", "v1.5", "v1.6", "proxy"]
-Metric = Literal["nll", "brier", "ece", "accuracy", "intelligence", "capability"]
+Metric = Literal["nll", "brier", "ece", "accuracy", "intelligence", "capability", "decision_index"]
 BAR = re.compile(r"\s*(<=|>=|<|>)\s*(-?(?:\d+\.?\d*|\.\d+))\s*")
-BAR_METRICS = ("nll", "brier", "ece", "accuracy", "intelligence", "capability", "coverage", "band", "latency")
+BAR_METRICS = (*get_args(Metric), "coverage", "band", "latency")
+INDEX_TIE = 0.25
 
 
 def check_name(name: str) -> str:
@@ -65,6 +66,12 @@ class VisionEntry(Entry):
 class Arm(Entry):
     base: Ref | None = None
     candidate: Ref | None = None
+    url: str | None = None
+    """Of another system's /v1/systemone; `candidate` may hold it too."""
+    model: str | None = None
+    """The name to ask that system for."""
+    key_env: str | None = None
+    """The environment variable that holds that system's key."""
     vision: str | None = None
     recipe: str | None = None
     layers: PositiveInt | None = None
@@ -73,10 +80,14 @@ class Arm(Entry):
 
     @model_validator(mode="after")
     def _base_or_candidate(self) -> Self:
-        if bool(self.base) == bool(self.candidate):
-            raise InputError("an arm needs either `base` or `candidate`")
-        if self.candidate and (others := self.model_fields_set - {"candidate"}):
-            raise InputError(f"a `candidate` is used as it is, so `{min(others)}` cannot apply")
+        given = [key for key in ("base", "candidate", "url") if getattr(self, key)]
+        if len(given) != 1:
+            raise InputError("an arm needs either `base` or `candidate`, or else `url`")
+        for_urls = self.model_fields_set & {"model", "key_env"}
+        if for_urls and not (self.url or "://" in (self.candidate or "")):
+            raise InputError(f"`{min(for_urls)}` applies only to an arm that is a URL")
+        if not self.base and (others := self.model_fields_set - for_urls - set(given)):
+            raise InputError(f"a `{given[0]}` is used as it is, so `{min(others)}` cannot apply")
         return self
 
 
@@ -88,9 +99,15 @@ class Rule(Entry):
     """`proxy` is short for Intelligence under the `proxy` rules."""
     rules: Rules = "v1.5-style"
     tie_within: NonNegativeFloat | None = None
-    """Unset: 1.0 for the metrics that run to 100, else 0."""
+    """Unset: 0.25 for the Decision Index, 1.0 for the other metrics that run to 100, else 0."""
     tie_breaks: list[Metric | Literal["latency"]] = ["brier", "latency"]
     bars: dict[str, str] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _ties_of_the_index(cls, raw: Any) -> Any:
+        is_index = isinstance(raw, dict) and raw.get("metric") == "decision_index"
+        return {"tie_within": INDEX_TIE, **raw} if is_index else raw
 
     @model_validator(mode="after")
     def _readable_bars(self) -> Self:
@@ -121,9 +138,13 @@ class BakeoffEntry(Parts):
 
 class CandidateEntry(Entry):
     source: Ref
-    """A package folder or archive, or a Hub id."""
+    """A package folder or archive, a URL, or a Hub id."""
     revision: str | None = None
     digest: str | None = None
+    sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")] | None = None
+    """Of the archive."""
+    options: dict[str, Any] = {}
+    """What a package in another format leaves out. That format's plugin checks them."""
     license: str | None = None
     description: str = ""
 

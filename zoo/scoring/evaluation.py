@@ -1,5 +1,6 @@
 """`zoo eval`: the metrics of a model on a dataset."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,10 @@ from zoo.packages.loading import Model, find_model
 from zoo.plugins import InputError
 from zoo.progress import say
 from zoo.registry import read_registry
+from zoo.scoring.endpoint import KEY_VARIABLE, Endpoint, is_endpoint
 from zoo.scoring.metrics import check_rules, metrics
 from zoo.scoring.predictions import write_predictions
+from zoo.scoring.remote import RemoteScorer
 
 
 def evaluate(
@@ -25,14 +28,23 @@ def evaluate(
     device: str | None = None,
     precision: str = "auto",
 ) -> dict[str, Any]:
-    """Score a dataset's test rows, or all the rows of a file. `overlap` counts those left out."""
+    """Score a dataset's test rows, or all the rows of a file. `overlap` counts those left out.
+
+    `model` may also be the /v1/systemone URL of any system.
+    """
     check_rules(rules)
     refuse_overwrite(predictions, data)
     registry = read_registry()
     rows = [row for row in evaluation_rows(read_dataset(str(data), registry)) if not row.kl_only]
-    found = find_model(model, registry)
-    kept = rows if include_trained else untrained_rows(rows, found, str(data))
-    answers = found.scorer(device, precision).predictions(kept)
+    if is_endpoint(model):
+        if not rows:
+            raise InputError(f"{data} has no labelled rows")
+        key_env = KEY_VARIABLE if os.environ.get(KEY_VARIABLE) else None
+        kept, answers = rows, RemoteScorer(Endpoint.parse(str(model), key_env=key_env)).predictions(rows)
+    else:
+        found = find_model(model, registry)
+        kept = rows if include_trained else untrained_rows(rows, found, str(data))
+        answers = found.scorer(device, precision).predictions(kept)
     if predictions:
         write_predictions(Path(predictions), answers)
     return {**metrics(answers, rules), "overlap": len(rows) - len(kept)}

@@ -5,25 +5,25 @@ Each metric takes a matrix of row weights, one line a resample, so one formula s
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, get_args
 
 import numpy as np
-from numpy.typing import NDArray
 
 from zoo.kinds import KINDS, Kind
 from zoo.plugins.errors import unknown
 from zoo.registry.schema import Rules
+from zoo.scoring.decision_index import DecisionIndex
 from zoo.scoring.image_metrics import image_metrics
 from zoo.scoring.predictions import TIER_WEIGHTS, Prediction
-
-Array = NDArray[Any]
+from zoo.scoring.weighted import Array, first_number, mean_of_present, ratio
 
 BAND = (0.2, 0.8)
 BINS = 10
 SMALLEST_PROBABILITY = 1e-12
 REFUSAL_NLL = -np.log(0.001)
 """A refused row counts as a confident mistake: one that gave the right answer this little probability."""
-HIGHER_IS_BETTER = ("accuracy", "intelligence", "capability", "coverage")
+HIGHER_IS_BETTER = ("accuracy", "intelligence", "capability", "coverage", "decision_index")
 
 
 def check_rules(rules: str) -> None:
@@ -53,16 +53,6 @@ def _facts(prediction: Prediction) -> dict[str, float]:
     }
 
 
-def _ratio(top: Array, bottom: Array) -> Array:
-    return np.divide(top, bottom, out=np.full(len(top), np.nan), where=bottom > 0)
-
-
-def _mean_of_present(parts: Sequence[Array], weights: Sequence[float] | None = None) -> Array:
-    stacked = np.stack(parts, axis=1)
-    weight = ~np.isnan(stacked) * np.array(weights or [1.0] * len(parts))
-    return _ratio((np.nan_to_num(stacked) * weight).sum(axis=1), weight.sum(axis=1))
-
-
 class Scores:
     """The metrics of one set of predictions. A metric is NaN where it has no rows."""
 
@@ -77,20 +67,26 @@ class Scores:
             for tier in set(self.tiers.tolist()) - TIER_WEIGHTS.keys():
                 raise unknown("tier", tier, TIER_WEIGHTS)
 
+    @cached_property
+    def _index(self) -> DecisionIndex:
+        return DecisionIndex(self.predictions)
+
     def metric(self, name: str, weights: Array) -> Array:
+        if name == "decision_index":
+            return self._index.index(weights)
         if name in ("ece", "intelligence", "capability"):
             return getattr(self, name)(weights)
         return self._mean({"accuracy": "right", "coverage": "answered"}.get(name, name), weights)
 
     def _mean(self, fact: str, weights: Array) -> Array:
-        return _ratio(weights @ self.facts[fact], weights.sum(axis=1))
+        return ratio(weights @ self.facts[fact], weights.sum(axis=1))
 
     def ece(self, weights: Array, confidence: str = "top", outcome: str = "right") -> Array:
         """Over answered rows, in ten equal bins."""
         stated, answered = self.facts[confidence], self.facts["answered"]
         bins = np.minimum((stated * BINS).astype(int), BINS - 1)
         gaps = (bins[:, None] == np.arange(BINS)) * ((self.facts[outcome] - stated) * answered)[:, None]
-        return _ratio(np.abs(weights @ gaps).sum(axis=1), weights @ answered)
+        return ratio(np.abs(weights @ gaps).sum(axis=1), weights @ answered)
 
     def competence(self, kind: Kind, weights: Array) -> Array:
         """How far above chance, to at most 100. A question with one option tests nothing, and is left out."""
@@ -98,7 +94,7 @@ class Scores:
         if self.rules in ("v1.5-style", "proxy"):
             return self._cell(kind, weights)
         cells = [self._cell(kind, weights * (self.tiers == tier)) for tier in TIER_WEIGHTS]
-        mean = _mean_of_present(cells, list(TIER_WEIGHTS.values()))
+        mean = mean_of_present(cells, list(TIER_WEIGHTS.values()))
         return np.maximum(mean, 0) if self.rules == "v1.6" else mean
 
     def _cell(self, kind: Kind, weights: Array) -> Array:
@@ -110,14 +106,14 @@ class Scores:
             if self.rules == "v1.6":
                 middle = weights @ facts["middle_error"]
                 baseline = np.where(middle > 0, middle, baseline)
-            return 100 * (1 - _ratio(weights @ facts["error"], baseline))
+            return 100 * (1 - ratio(weights @ facts["error"], baseline))
         gain, room = facts["right"] - facts["chance"], 1 - facts["chance"]
         if self.rules in ("v1.5", "v1.6"):
-            return 100 * _ratio(weights @ gain, weights @ room)
-        return 100 * _ratio(weights @ np.nan_to_num(_ratio(gain, room)), weights.sum(axis=1))
+            return 100 * ratio(weights @ gain, weights @ room)
+        return 100 * ratio(weights @ np.nan_to_num(ratio(gain, room)), weights.sum(axis=1))
 
     def intelligence(self, weights: Array) -> Array:
-        return _mean_of_present([self.competence(kind, weights) for kind in KINDS])
+        return mean_of_present([self.competence(kind, weights) for kind in KINDS])
 
     def capability(self, weights: Array) -> Array:
         """An estimate: the official figure needs sealed tasks, and parts of its formula are unpublished."""
@@ -133,7 +129,7 @@ class Scores:
             calibration(noul, "yes", "is_yes"),
             (ranked + calibration(score)) / 2,
         ]
-        return (self.intelligence(weights) + _mean_of_present(parts)) / 2
+        return (self.intelligence(weights) + mean_of_present(parts)) / 2
 
     def summary(self) -> dict[str, Any]:
         families = np.array([prediction.family for prediction in self.predictions])
@@ -147,22 +143,18 @@ class Scores:
                     "text": self._summary(~has_images),
                     "image": self._summary(has_images),
                 }
-        return result
+        return result | self._index.summary()
 
     def _summary(self, rows: Array) -> dict[str, Any]:
         weights = rows[None].astype(float)
         names = ("coverage", "accuracy", "intelligence", "ece", "brier", "nll", "capability")
-        competence = {kind: _number(self.competence(kind, weights)) for kind in KINDS}
+        competence = {kind: first_number(self.competence(kind, weights)) for kind in KINDS}
         return {
             "n": int(rows.sum()),
-            **{name: _number(self.metric(name, weights)) for name in names},
+            **{name: first_number(self.metric(name, weights)) for name in names},
             "competence": {kind: value for kind, value in competence.items() if value is not None},
             "band": int(self.facts["in_band"][rows].sum()),
         }
-
-
-def _number(values: Array) -> float | None:
-    return None if np.isnan(values[0]) else float(values[0])
 
 
 def metrics(predictions: Sequence[Prediction], rules: str = "v1.5-style") -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A model's answer to one labelled row, and files of them."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from zoo.data.rows import DEFAULT_FAMILY, Row, is_amount
 from zoo.data.splits import clusters
 from zoo.kinds import KINDS, Kind
 from zoo.plugins.errors import InputError, located, unknown
+from zoo.scoring.index_edition import benchmark_of
 
 TIER_WEIGHTS = {"easy": 0.1, "standard": 0.2, "judge": 0.3, "hard": 0.4}
 
@@ -30,6 +32,25 @@ class Prediction:
     group: str | None = None
     blind: float | None = None
     """The top probability with the images removed."""
+    truth: str | None = None
+    said: str | None = None
+    """The classes of the right answer and of the top one, where the Decision Index takes an F1."""
+
+
+def _classes(row: Row, probs: Sequence[float] | None) -> dict[str, Any]:
+    """Options may be lettered anew in each row, so for macro-F1 a class is known by its description."""
+    benchmark = benchmark_of(row.family, row.id)
+    if benchmark is None or "F1" not in benchmark.metric:
+        return {}
+    names, descriptions = row.question.names, row.question.descriptions
+
+    def label(index: int) -> str:
+        if benchmark.metric == "macro-F1" and descriptions[index] is not None:
+            return json.dumps(descriptions[index], ensure_ascii=False, sort_keys=True)
+        return names[index]
+
+    top = None if probs is None else max(range(len(probs)), key=probs.__getitem__)
+    return {"truth": label(row.gold), "said": None if top is None else label(top)}
 
 
 def predictions_for(rows: Sequence[Row], probs: Sequence[Sequence[float] | None]) -> list[Prediction]:
@@ -37,6 +58,7 @@ def predictions_for(rows: Sequence[Row], probs: Sequence[Sequence[float] | None]
         Prediction(
             *(row.id, row.question.type, len(row.question.names), row.gold, own),
             *(row.family, row.tier, cluster, len(row.images) or None, row.group),
+            **_classes(row, own),
         )
         for row, own, cluster in zip(rows, probs, clusters(rows), strict=True)
     ]
@@ -83,7 +105,7 @@ def _parse(raw: dict[str, Any]) -> Prediction:
             raise InputError(f"`{key}` must be a number; got {value!r}")
     extra |= {
         key: str(raw[key]).strip()
-        for key in ("family", "tier", "cluster", "group")
+        for key in ("family", "tier", "cluster", "group", "truth", "said")
         if raw.get(key) is not None
     }
     if "tier" in extra:

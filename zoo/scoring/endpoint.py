@@ -1,0 +1,123 @@
+"""A client of any system that answers POST /v1/systemone."""
+
+import json
+import time
+from dataclasses import dataclass, field
+from http.client import HTTPException
+from typing import Any, Self
+from urllib import request as http
+from urllib.parse import parse_qsl, urlsplit
+
+from zoo.plugins.errors import CheckError, InputError, unknown
+from zoo.serving.settings import is_loopback, read_key
+
+PATH = "/v1/systemone"
+KEY_VARIABLE = "ZOO_REMOTE_KEY"
+SETTINGS = ("model", "key_env", "images")
+IMAGE_FIELDS = ("assets", "images")
+TIMEOUT_SECONDS = 600
+MAX_REPLY_BYTES = 16 << 20
+WAITS = (0.5, 1, 2, 4, 8)
+"""Seconds before each new attempt, unless the server names them."""
+LONGEST_WAIT = 60
+CAPACITY_PHRASES = ("context window", "maximum context length", "too many tokens", "options per choice")
+
+
+class Refused(Exception):
+    """The system has no valid answer to this request, and asking again would not help."""
+
+
+def is_endpoint(text: object) -> bool:
+    """Any other URL may be that of a package."""
+    if not isinstance(text, str) or not text.lower().startswith(("http://", "https://")):
+        return False
+    path = text.partition("#")[0].partition("?")[0].split("/", 3)[3:]
+    return not any(path) or f"/{path[0]}".rstrip("/").endswith(PATH)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str = field(repr=False)
+    model: str = "jev-latest"
+    key_env: str | None = None
+    """The environment variable that holds its bearer key."""
+    images: str = "assets"
+    """The field that it takes images in."""
+
+    @classmethod
+    def parse(cls, text: str, **defaults: str | None) -> Self:
+        """A base URL or a whole one. After `#` may come settings, such as `#model=support&key_env=MY_KEY`."""
+        try:
+            parts = urlsplit(text)
+            is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            is_valid = False
+        if not is_valid:
+            raise InputError(f"a system's URL must look like http://HOST:PORT{PATH}")
+        if "@" in parts.netloc:
+            raise InputError("a URL must hold no password; put the key in a variable that `key_env` names")
+        settings = {key: value for key, value in defaults.items() if value}
+        for key, value in parse_qsl(parts.fragment.replace("+", "%2B"), keep_blank_values=True):
+            if key not in SETTINGS:
+                raise unknown("setting after `#`", key, SETTINGS)
+            settings[key] = value
+        path = parts.path.rstrip("/").removesuffix(PATH) + PATH
+        found = cls(parts._replace(path=path, fragment="").geturl(), **settings)
+        if found.images not in IMAGE_FIELDS:
+            raise unknown("field for images", found.images, IMAGE_FIELDS)
+        if found.key_env and not read_key(found.key_env):
+            raise InputError("the environment variable that `key_env` names is not set")
+        return found
+
+    @property
+    def name(self) -> str:
+        """For messages and reports, so without the query, which may hold a secret."""
+        return self.url.partition("?")[0]
+
+    @property
+    def reference(self) -> str:
+        return self.name if self.model == Endpoint.model else f"{self.name}#model={self.model}"
+
+    def post(self, request: dict[str, Any]) -> dict[str, Any]:
+        """The reply's answers. A passing failure is tried again; a lasting one never counts as a wrong answer."""
+        key, body = (
+            read_key(self.key_env) if self.key_env else None,
+            json.dumps({"model": self.model, **request}),
+        )
+        for wait in (*WAITS, None):
+            try:
+                status, text, retry_after = self._exchange(body.encode(), key)
+            except (OSError, HTTPException) as error:
+                status, text, retry_after = 0, str(getattr(error, "reason", error)), ""
+            if wait is None or not (status in (0, 408, 429) or status >= 500):
+                break
+            time.sleep(min(int(retry_after), LONGEST_WAIT) if retry_after.isdecimal() else wait)
+        if status == 200:
+            return self._answers(text)
+        cause = " ".join((text.replace(key, "***") if key else text).split())[:300]
+        if status in (413, 422) or (status == 400 and any(phrase in text for phrase in CAPACITY_PHRASES)):
+            raise Refused(cause)
+        if status in (401, 403):
+            advice = f"the key in {self.key_env}" if key else "a request without a key; set `key_env`"
+            raise InputError(f"{self.name} answered {status} to {advice}")
+        if status == 0:
+            raise CheckError(f"{self.name} cannot be reached: {cause}")
+        raise (InputError if status == 404 else CheckError)(f"{self.name} answered {status}: {cause}")
+
+    def _exchange(self, body: bytes, key: str | None) -> tuple[int, str, str]:
+        """No redirect is followed, since it would take the key to another address."""
+        headers = {"Content-Type": "application/json", "User-Agent": "decider-zoo"}
+        opener = http.OpenerDirector()
+        opener.add_handler(http.HTTPSHandler() if self.url.startswith("https") else http.HTTPHandler())
+        if not is_loopback(urlsplit(self.url).hostname or ""):
+            opener.add_handler(http.ProxyHandler())
+        request = http.Request(self.url, body, headers | ({"Authorization": f"Bearer {key}"} if key else {}))
+        with opener.open(request, timeout=TIMEOUT_SECONDS) as reply:
+            text = reply.read(MAX_REPLY_BYTES).decode(errors="replace")
+            return reply.status, text, reply.headers.get("Retry-After", "")
+
+    def _answers(self, text: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads(text)["answers"])
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise CheckError(f"{self.name} does not speak System One: its reply has no `answers`") from None
