@@ -3,6 +3,7 @@
 from zoo.plugins.checkpoint import Base, Cut, load_model, read_config
 from zoo.plugins.errors import CheckError, InputError, WindowError, ZooError
 from zoo.plugins.hooks import Device, Readout, Training, hookimpl
+from zoo.plugins.portable import Images, Lora, Portable
 from zoo.plugins.torso import Torso
 from zoo.plugins.vision import Eyes, Features, Frame, Tower
 
@@ -14,7 +15,10 @@ __all__ = [
     "Eyes",
     "Features",
     "Frame",
+    "Images",
     "InputError",
+    "Lora",
+    "Portable",
     "Readout",
     "Torso",
     "Tower",

@@ -4,6 +4,8 @@ import json
 from typing import Any
 
 from zoo.packages.loading import find_model
+from zoo.packages.urls import is_url
+from zoo.packages.urls import shown as without_secrets
 from zoo.plugins.errors import InputError, unknown
 from zoo.registry import Registry, read_registry
 from zoo.registry.bases import NamedBase
@@ -27,13 +29,15 @@ def describe(name: str) -> dict[str, Any]:
             return {"kind": "candidates", "name": name, **_candidate(name, registry)}
         raise unknown("name", name, {known for _, known in registry.origins})
     kind = kinds[-1]
-    shown = {"kind": kind, "name": bare, "file": str(registry.origins[kind, bare])}
+    shown: dict[str, Any] = {"kind": kind, "name": bare, "file": str(registry.origins[kind, bare])}
     shown |= registry.get(kind, bare).dump()
     if kind == "bases":
         shown |= _base(bare, registry)
     elif kind == "recipes":
         stages = resolve_recipe(bare, registry, {})
         shown["stages"] = [{"name": s.name, "from": s.start, **s.settings.model_dump()} for s in stages]
+    elif kind == "candidates" and is_url(shown["source"]):
+        shown["source"] = without_secrets(shown["source"])
     elif kind == "candidates" and shown["source"].startswith("/"):
         shown |= _candidate(bare, registry)
     return shown | ({"see_also": [f"{other}/{bare}" for other in kinds[:-1]]} if kinds[:-1] else {})

@@ -3,24 +3,25 @@
 import copy
 import re
 import shutil
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from zoo.files import write_json
 from zoo.model.adapter import Adapter, is_transposed
 from zoo.model.tensors import Tensors
 from zoo.model.weights import Weights
-from zoo.plugins import Base, Cut, InputError, Torso
+from zoo.plugins import Base, CheckError, Cut, InputError, Torso
 from zoo.plugins.manager import plugin
-from zoo.registry.bases import folder_digest
+from zoo.registry.bases import Pinned, folder_digest
 
 SIDE_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 SIDE_FILES_OF_TOWERS = ("preprocessor_config.json", "processor_config.json")
+TEXT_SIDE = ("text_model.", "text.")
+"""Of a tower that was trained beside a text encoder."""
 
 
 def merged(weights: Weights, folder: Path) -> Weights:
@@ -34,8 +35,14 @@ def with_own_base(weights: Weights, folder: Path, update: Adapter | None = None)
     reader, files = plugin(pinned.plugin), pinned.files()
     cut = reader.call("truncate", base=files, layers=weights.spec.layers)
     torso = reader.call("load", base=replace(files, shapes_only=True), cut=cut, dtype=torch.float32)
-    prefix = files.prefix_of(next(iter(torso.model.state_dict())))
-    tensors = _kept_tensors(files, torso, cut, prefix)
+    stored = _stored_tensors(files)
+    first = next(iter(torso.model.state_dict()))
+    prefix = min((name.removesuffix(first) for name in stored if name.endswith(first)), key=len, default="")
+    has_own_tower = weights.spec.vision is not None and weights.spec.vision.tower is None
+    tensors = {
+        name: stored[name][cut.slices.get(name.removeprefix(prefix), ...)]
+        for name in _kept_names(list(stored), torso, prefix, has_own_tower)
+    }
     for name, module in update.modules(torso.model).items() if update else ():
         key = f"{prefix}{name}.weight"
         if update is None or key not in tensors:
@@ -56,19 +63,73 @@ def with_own_base(weights: Weights, folder: Path, update: Adapter | None = None)
     for name in (*SIDE_FILES, *SIDE_FILES_OF_TOWERS):
         if path := files.file(name):
             shutil.copyfile(path, folder / name)
-    own = {"source": str(folder), "revision": None, "sha256": folder_digest(folder)}
-    return weights.with_spec(base=pinned.model_copy(update=own))
+    return weights.with_spec(base=_copied(pinned, folder))
 
 
-def _kept_tensors(files: Base, torso: Torso, cut: Cut, prefix: str) -> Tensors:
-    in_layer, tensors = re.compile(rf"{re.escape(prefix + torso.layers_path)}\.(\d+)\."), {}
-    for name, path in files.tensor_names().items():
-        if (layer := in_layer.match(name)) and int(layer[1]) >= len(torso.layers):
-            continue
-        with safe_open(path, "pt") as stored:
-            part = cut.slices.get(name.removeprefix(prefix))
-            tensors[name] = stored.get_slice(name)[part] if part else stored.get_tensor(name)
-    return tensors
+def with_own_tower(weights: Weights, folder: Path) -> Weights:
+    """The same model on a copy, in `folder`, of the files that its grafted tower reads."""
+    vision = weights.spec.vision
+    assert vision and vision.tower, "only a graft has a tower of its own"
+    files = vision.tower.files()
+    watched = _Watched(files.source, files.revision, files.options)
+    expected = _test_features(vision.plugin, watched)
+    folder.mkdir()
+    for name, path in watched.read.items():
+        if name.endswith("model.safetensors"):
+            kept = {key: value for key, value in load_file(path).items() if not key.startswith(TEXT_SIDE)}
+            save_file(kept, folder / name, {"format": "pt"})
+        else:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, folder / name)
+    tower = _copied(vision.tower, folder)
+    if not torch.allclose(_test_features(vision.plugin, tower.files()), expected, atol=1e-4):
+        raise CheckError(f"the copy of {tower.name} does not give the features that the original gives")
+    return weights.with_spec(vision=vision.model_copy(update={"tower": tower}))
+
+
+@dataclass(frozen=True)
+class _Watched(Base):
+    read: dict[str, Path] = field(default_factory=dict)
+
+    def file(self, name: str) -> Path | None:
+        if path := super().file(name):
+            self.read[name] = path
+        return path
+
+
+def _test_features(adapter: str, files: Base) -> torch.Tensor:
+    from PIL import Image
+
+    tower = plugin(adapter).ask("eyes", tower=files, own=None).tower
+    with torch.no_grad():
+        return tower.features([Image.radial_gradient("L").convert("RGB")], "cpu", torch.float32)[0].values
+
+
+def _copied(pinned: Pinned, folder: Path) -> Pinned:
+    return pinned.model_copy(
+        update={"source": str(folder), "revision": None, "sha256": folder_digest(folder)}
+    )
+
+
+def _stored_tensors(files: Base) -> Tensors:
+    """Mapped, not read: the cut layers cost no memory."""
+    stored: Tensors = {}
+    for path in files.weights:
+        if path.suffix == ".safetensors":
+            stored |= load_file(path)
+        else:  # tied tensors share memory there, which safetensors refuses
+            stored |= {k: v.clone() for k, v in torch.load(path, "cpu", weights_only=True).items()}
+    return stored
+
+
+def _kept_names(names: list[str], torso: Torso, prefix: str, has_own_tower: bool) -> list[str]:
+    """The torso's own tensors; or, if they cannot be told from the rest that is needed, all but the cut layers."""
+    needed = {prefix + name for name, _ in torso.model.named_parameters()}
+    if not has_own_tower and needed <= set(names):
+        own = {prefix + name for name in torso.model.state_dict()}
+        return [name for name in names if name in own]
+    in_layer = re.compile(rf"{re.escape(prefix + torso.layers_path)}\.(\d+)\.")
+    return [name for name in names if not (n := in_layer.match(name)) or int(n[1]) < len(torso.layers)]
 
 
 def _cut_config(files: Base, whole: Cut, cut: Cut) -> dict[str, Any]:
@@ -76,4 +137,5 @@ def _cut_config(files: Base, whole: Cut, cut: Cut) -> dict[str, Any]:
     config, before = copy.deepcopy(files.config), whole.config.to_dict()
     changed = {key: value for key, value in cut.config.to_dict().items() if value != before.get(key)}
     config.get("text_config", config).update(changed)
+    config.pop("_name_or_path", None)  # a folder on the machine that saved it
     return config

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from zoo.model.spec import HeadSpec
+from zoo.plugins.errors import InputError
 
 
 class Head(nn.Module):
@@ -50,7 +51,29 @@ class BilinearHead(Head):
         self.form.weight.data = torch.eye(self.form.out_features) / 3
 
 
-HEADS: dict[str, type[Head]] = {"pointer": PointerHead, "bilinear": BilinearHead}
+class SlotHead(Head):
+    """One output for each place in the list, read from the query alone. Only imported models have one."""
+
+    def __init__(self, spec: HeadSpec, dropout: float = 0.0) -> None:
+        super().__init__(spec, dropout)
+        self.slots = spec.dim
+        self.proj = (
+            nn.Sequential(nn.Linear(spec.width, spec.hidden), nn.GELU(), nn.Linear(spec.hidden, spec.dim))
+            if spec.hidden
+            else nn.Linear(spec.width, spec.dim)
+        )
+
+    def score(self, queries: torch.Tensor, options: torch.Tensor, owner: torch.Tensor) -> torch.Tensor:
+        if self.training:  # training shuffles the options, and a head is not told where each was shown
+            raise InputError("a model with a slot head can answer and teach, but cannot be trained further")
+        counts = owner.bincount()
+        if (most := int(counts.max())) > self.slots:
+            raise InputError(f"{most} options; this model's slot head takes at most {self.slots}")
+        place = torch.arange(len(owner), device=owner.device) - (counts.cumsum(0) - counts)[owner]
+        return self.proj(queries)[owner, place]
+
+
+HEADS: dict[str, type[Head]] = {"pointer": PointerHead, "bilinear": BilinearHead, "slot": SlotHead}
 
 
 class SideBySide(nn.Module):

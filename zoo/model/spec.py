@@ -1,13 +1,20 @@
 """Everything besides weights that decides a model's answers. A package stores it as `zoo.json`."""
 
-from typing import Any, Literal
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_serializer
 
+from zoo.files import check_format
 from zoo.kinds import Kind
+from zoo.plugins.errors import InputError
 from zoo.registry.bases import Pinned
+from zoo.registry.fields import validated
 
 PACKAGE_FORMAT = 1
+MANIFEST = "zoo.json"
 
 
 class Part(BaseModel):
@@ -28,9 +35,16 @@ class PromptSpec(Part):
 
 
 class HeadSpec(Part):
-    kind: Literal["pointer", "bilinear"]
+    kind: Literal["pointer", "bilinear", "slot"]
     width: int
     dim: int
+    """Of the pointer's keys, or the number of slots."""
+    hidden: PositiveInt | None = None
+    """The width of a slot head's hidden layer, if it has one."""
+
+    @model_serializer(mode="wrap")
+    def _only_what_applies(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if value is not None}
 
 
 class VisionSpec(Part):
@@ -64,3 +78,35 @@ class Spec(Part):
     def temperature(self, kind: Kind, has_images: bool) -> float:
         for_text = self.temperatures.get(kind, 1.0)
         return self.image_temperatures.get(kind, for_text) if has_images else for_text
+
+    @property
+    def checkpoints(self) -> dict[str, Pinned]:
+        """The base and any grafted tower, by the folder that each has when it travels inside a package."""
+        tower = self.vision and self.vision.tower
+        return {"base": self.base, **({"tower": tower} if tower else {})}
+
+    def with_files(self, change: Callable[[Pinned], Pinned]) -> Self:
+        """The same, with `change` made to each of the `checkpoints`."""
+        vision = self.vision
+        if vision and vision.tower:
+            vision = vision.model_copy(update={"tower": change(vision.tower)})
+        return self.model_copy(update={"base": change(self.base), "vision": vision})
+
+
+def read_spec(folder: Path) -> Spec:
+    path = folder / MANIFEST
+    try:
+        raw = dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path}: {error}") from None
+    check_format(raw.get("format"), PACKAGE_FORMAT, path)
+
+    def found(files: Pinned) -> Pinned:
+        is_inside = files.source.startswith("./")
+        return moved(files, (folder / files.source).resolve()) if is_inside else files
+
+    return validated(Spec, raw, str(path)).with_files(found)
+
+
+def moved(files: Pinned, source: Path | str) -> Pinned:
+    return files.model_copy(update={"source": str(source)})

@@ -1,6 +1,5 @@
 """A trained model, in memory and in a folder: all that it adds to its base."""
 
-import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -8,15 +7,13 @@ from typing import Any, Self
 import torch
 from safetensors.torch import save_file
 
-from zoo.files import check_format, write_json
+from zoo.files import write_json
 from zoo.model.adapter import Adapter
 from zoo.model.heads import HEADS, Head
-from zoo.model.spec import PACKAGE_FORMAT, Spec
+from zoo.model.spec import MANIFEST, Spec, read_spec
 from zoo.model.tensors import Tensors, check_fit, read_tensors
-from zoo.plugins.errors import InputError
-from zoo.registry.fields import validated
 
-MANIFEST, HEAD, TOKENIZER, ADAPTER = "zoo.json", "pointer.safetensors", "tokenizer.json", "adapter"
+HEAD, TOKENIZER, ADAPTER = "pointer.safetensors", "tokenizer.json", "adapter"
 PROJECTOR = "projector.safetensors"
 
 
@@ -46,7 +43,8 @@ class Weights:
         if self.projector:
             save_file(self.projector, folder / PROJECTOR)
         if self.adapter:
-            self.adapter.save(folder / ADAPTER, self.spec.base.source)
+            base = self.spec.base
+            self.adapter.save(folder / ADAPTER, base.source if base.revision else base.name)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -57,17 +55,3 @@ class Weights:
         weights = cls(spec, tokenizer_json, adapter, read_tensors(folder / HEAD), projector)
         weights.build_head(where=folder / HEAD)
         return weights
-
-
-def read_spec(folder: Path) -> Spec:
-    path = folder / MANIFEST
-    try:
-        raw = dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{path}: {error}") from None
-    check_format(raw.get("format"), PACKAGE_FORMAT, path)
-    spec = validated(Spec, raw, str(path))
-    if spec.base.source.startswith("./"):  # a base that travels inside the package
-        inside = spec.base.model_copy(update={"source": str((folder / spec.base.source).resolve())})
-        spec = spec.model_copy(update={"base": inside})
-    return spec

@@ -2,10 +2,11 @@
 
 import shutil
 import tarfile
+import zlib
 from pathlib import Path
 
 from zoo.files import file_digest, replacing
-from zoo.packages.sums import SUMS, listed_files
+from zoo.packages.sums import package_files
 from zoo.plugins.errors import InputError
 from zoo.store import Step
 
@@ -18,10 +19,10 @@ def check_unused(out: Path) -> None:
         raise InputError(f"{out} already exists; remove it, or choose another path")
 
 
-def export(folder: Path, out: Path) -> None:
-    """Write a package to `out`: an archive if that ends in `.tar`, else a folder."""
+def export(folder: Path, out: Path, names: list[str] | None = None) -> None:
+    """Write a package, or the named files, to `out`: an archive if that ends in `.tar`, else a folder."""
     check_unused(out)
-    names = [*listed_files(folder), SUMS]
+    names = names or package_files(folder)
     with replacing(out) as temporary:
         if out.suffix == ".tar":
             with tarfile.open(temporary, "w", dereference=True) as archive:
@@ -34,30 +35,39 @@ def export(folder: Path, out: Path) -> None:
 
 
 def _anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo:
-    return member.replace(uid=0, gid=0, uname="", gname="", mtime=0, mode=0o644)
+    return member.replace(uid=0, gid=0, uname="", gname="", mtime=0, mode=0o644, deep=False)
 
 
 def unpack(path: Path) -> Path:
-    """The folder of an archive's files. Only plain files and folders, all inside it, are accepted."""
-
-    def build(folder: Path) -> None:
-        try:
-            with tarfile.open(path) as archive:
-                size = 0
-                for count, member in enumerate(archive, 1):
-                    size += member.size
-                    if size > MAX_ARCHIVE_BYTES or count > MAX_ARCHIVE_FILES:
-                        limit = f"{MAX_ARCHIVE_BYTES >> 30} GB or {MAX_ARCHIVE_FILES:,} files"
-                        raise InputError(f"{path} holds more than the limit of {limit}")
-                    if not (member.isfile() or member.isdir()):
-                        raise InputError(
-                            f"{path}: {member.name} is a link or a device, which no package holds"
-                        )
-                    archive.extract(member, folder, filter="data")
-        except (tarfile.TarError, EOFError) as error:
-            raise InputError(f"{path} is not a usable tar archive: {str(error).splitlines()[0]}") from None
-
+    """The folder of an archive's files."""
     step = Step.of("unpacked", archive=file_digest(path))
-    step.run(build)
-    inside = [child for child in step.folder.iterdir() if not child.name.startswith(".")]
-    return inside[0] if len(inside) == 1 and inside[0].is_dir() else step.folder
+    step.run(lambda folder: extract(path, folder, str(path)))
+    return top_folder(step.folder)
+
+
+def extract(path: Path, folder: Path, where: str) -> None:
+    """Only plain files and folders, all inside `folder`, are accepted."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    try:
+        with tarfile.open(path) as archive:
+            size = 0
+            for count, member in enumerate(archive, 1):
+                size += member.size
+                if size > MAX_ARCHIVE_BYTES or count > MAX_ARCHIVE_FILES:
+                    limit = f"{MAX_ARCHIVE_BYTES >> 30} GB or {MAX_ARCHIVE_FILES:,} files"
+                    raise InputError(f"{where} holds more than the limit of {limit}")
+                if not (member.isfile() or member.isdir()):
+                    raise InputError(f"{where}: {member.name} is a link or a device, which no package holds")
+                if member.name.startswith("/") or ".." in member.name.split("/"):
+                    raise InputError(f"{where}: {member.name} would land outside the package's folder")
+                archive.extract(member, folder, filter="data")
+    except (tarfile.TarError, EOFError, zlib.error) as error:
+        cause = str(error).splitlines()[0].rstrip(":")
+        raise InputError(f"{where} is not a usable tar archive: {cause}") from None
+
+
+def top_folder(folder: Path) -> Path:
+    """An archive may or may not wrap its files in one folder."""
+    inside = [child for child in folder.iterdir() if not child.name.startswith(".")]
+    return inside[0] if len(inside) == 1 and inside[0].is_dir() else folder

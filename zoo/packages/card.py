@@ -10,12 +10,22 @@ SCORES = ("n", "accuracy", "nll", "brier", "ece", "intelligence")
 
 
 def model_card(spec: Spec, record: dict[str, Any]) -> str:
-    metadata: dict[str, Any] = {"library_name": "decider-zoo", "tags": ["decision-model", "lora"]}
-    if spec.base.revision:
-        metadata["base_model"] = spec.base.source
+    # A base that travels inside the package no longer says where it came from; the record does.
+    origin = {"source": spec.base.source, "revision": spec.base.revision} | record.get("base", {})
+    metadata: dict[str, Any] = {
+        "library_name": "decider-zoo",
+        "pipeline_tag": "zero-shot-classification",
+        "tags": ["decision-model", *([] if spec.merged else ["lora"])],
+    }
+    if origin["revision"]:
+        metadata["base_model"] = origin["source"]
+        metadata["base_model_relation"] = "finetune" if spec.merged else "adapter"
+    if record.get("license"):
+        metadata["license"] = record["license"].lower()
     facts = [
-        ["Base", spec.base.source if spec.base.revision else spec.base.name],
-        ["Revision", spec.base.revision or f"SHA-256 {spec.base.sha256}"],
+        ["Base", origin["source"] if origin["revision"] else spec.base.name],
+        ["Revision", origin["revision"] or f"SHA-256 {spec.base.sha256}"],
+        ["Images", f"yes, through {spec.vision.name}" if spec.vision else "no"],
         ["Layers kept", spec.layers],
         ["Layout", spec.prompt.layout + (", order-free" if spec.prompt.order_free else "")],
         ["Context window", spec.prompt.window],

@@ -1,4 +1,4 @@
-"""Finding a model by name, path or Hub id, and loading it."""
+"""Finding a model by name, path, URL or Hub id, and loading it."""
 
 from __future__ import annotations
 
@@ -8,12 +8,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from zoo.files import file_digest
+from zoo.model.spec import MANIFEST, read_spec
 from zoo.packages.archive import unpack
+from zoo.packages.download import download
+from zoo.packages.foreign import converted
+from zoo.packages.hub import fetch_from_hub, hub_repository
 from zoo.packages.shelf import by_digest, check_name_is_free, read_seen, reference, shelf
 from zoo.packages.sums import check_sums
-from zoo.plugins.errors import InputError
+from zoo.packages.urls import is_url, shown
+from zoo.plugins.errors import DamageError, InputError
 from zoo.registry import Registry, read_registry
 from zoo.registry.bases import HUB_ID
+from zoo.registry.schema import CandidateEntry
 
 if TYPE_CHECKING:
     from zoo.model.decider import Decider
@@ -21,6 +28,11 @@ if TYPE_CHECKING:
     from zoo.scoring.scorer import Scorer
 
 RECORD = "recipe.json"
+PARTS = (
+    *(RECORD, "probes.json", "tokenizer.json", "pointer.safetensors", "projector.safetensors"),
+    *("adapter/adapter_config.json", "adapter/adapter_model.safetensors"),
+)
+"""What loading may read, so none of it may be left out of the sums."""
 
 
 @dataclass(frozen=True)
@@ -58,38 +70,51 @@ class Model:
 
 
 def find_model(model: str | Path, registry: Registry | None = None) -> Model:
-    """`model` is a registry name, `name@digest`, a package folder or archive, or a Hub id."""
+    """`model` is a registry name, `name@digest`, a folder, archive, URL or Hub id, in any known format."""
     registry, text = registry or read_registry(), str(model)
     name, _, prefix = text.rpartition("@")
     entry = None if isinstance(model, Path) else registry.candidates.get(text)
     if entry:
-        name, folder = text, _fetch(entry.source, entry.revision, registry)
+        name, folder = text, _fetch(entry, registry)
     elif name and "/" not in text and not Path(text).exists():
-        folder = by_digest(prefix)
+        entry, folder = CandidateEntry(source=text, digest=prefix), by_digest(prefix)
     else:
-        name, folder = Path(text).absolute().name.removesuffix(".tar"), _fetch(text, None, registry)
-    if not (folder / "zoo.json").is_file():
-        raise InputError(f"{folder} is not a package: it has no zoo.json")
-    digest = check_sums(folder, ["zoo.json", RECORD])
-    if entry and entry.digest and not digest.startswith(entry.digest):
+        entry = CandidateEntry(source=text)
+        name, folder = _name_of(text), _fetch(entry, registry)
+    if not (folder / MANIFEST).is_file():
+        folder = converted(folder, entry, registry)
+    elif entry.options:
+        raise InputError(
+            f"{name}: `options` apply only to other formats; this package says all that it needs"
+        )
+    digest = check_sums(folder, [MANIFEST, *(part for part in PARTS if (folder / part).is_file())])
+    read_spec(folder)  # a newer format is refused as such, whatever files it has
+    if not (folder / RECORD).is_file():
+        raise DamageError(f"{folder / RECORD} is missing from the package")
+    if entry.digest and not digest.startswith(entry.digest):
         raise InputError(
             f"{folder} does not hold the model that the registry names {name!r}: its digest differs"
         )
     return Model(name, folder, digest)
 
 
-def _fetch(source: str, revision: str | None, registry: Registry) -> Path:
-    if HUB_ID.fullmatch(source) and not Path(source).exists() and not source.endswith(".tar"):
-        from huggingface_hub import errors, snapshot_download
+def _name_of(source: str) -> str:
+    if is_url(source):
+        source = (hub_repository(source) or [shown(source)])[0]
+    return Path(source).absolute().name.removesuffix(".tar")
 
-        try:
-            return Path(snapshot_download(source, revision=revision))
-        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, errors.HFValidationError) as error:
-            cause = str(error).strip().splitlines()[0]
-            raise InputError(
-                f"{source} is no local path, and cannot be fetched from the Hub: {cause}"
-            ) from error
+
+def _fetch(entry: CandidateEntry, registry: Registry) -> Path:
+    source = entry.source
+    if HUB_ID.fullmatch(source) and not Path(source).exists() and not source.endswith(".tar"):
+        source = f"hf://{source}"
+    if is_url(source):
+        if entry.sha256 or not (on_hub := hub_repository(source)):
+            return download(source, entry.sha256)
+        return fetch_from_hub(on_hub[0], on_hub[1] or entry.revision)
     path = registry.path_or_unknown("candidates", source).absolute()
+    if entry.sha256 and (path.is_dir() or file_digest(path) != entry.sha256):
+        raise DamageError(f"{path} is not the archive whose SHA-256 the registry gives")
     return path if path.is_dir() else unpack(path)
 
 
@@ -105,5 +130,5 @@ def check_name_for(name: str, run: str, registry: Registry, replace: bool) -> No
 
 
 def load(model: str | Path, *, device: str | None = None, precision: str = "auto") -> Decider:
-    """Load a model by name, `name@digest`, package folder or archive, or Hub id."""
+    """Load a model by name, `name@digest`, package folder or archive, URL or Hub id."""
     return find_model(model).scorer(device, precision).decider

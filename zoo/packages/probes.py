@@ -25,6 +25,10 @@ QUESTIONS = {
 
 
 def write_probes(folder: Path, decider: Decider) -> None:
+    write_json(folder / PROBES, {"precision": decider.device.dtype, "probes": _answered(decider)})
+
+
+def _answered(decider: Decider) -> list[dict[str, Any]]:
     probes = []
     for state in STATES:
         for name, question in QUESTIONS.items():
@@ -33,7 +37,7 @@ def write_probes(folder: Path, decider: Decider) -> None:
                 probes.append({"request": request, "probabilities": _probabilities(decider, request)})
             except WindowError:
                 continue
-    write_json(folder / PROBES, {"precision": decider.device.dtype, "probes": probes})
+    return probes
 
 
 def _probabilities(decider: Decider, request: dict[str, Any]) -> list[float]:
@@ -41,9 +45,16 @@ def _probabilities(decider: Decider, request: dict[str, Any]) -> list[float]:
     return [answer.noul] if answer.type == "noul" else list(answer.probabilities.values())
 
 
-def replay_probes(folder: Path, decider: Decider) -> dict[str, Any]:
+def replay_probes(folder: Path, decider: Decider, may_be_empty: bool = False) -> dict[str, Any]:
+    """A converted package stores no answers, so it need only give some."""
+    nothing = {"probes": 0, "largest_difference": None, "tolerance": None}
+    if not (folder / PROBES).is_file():
+        _answered(decider)
+        return nothing
     stored = json.loads((folder / PROBES).read_bytes())
     if not stored["probes"]:
+        if may_be_empty:
+            return nothing
         raise CheckError(f"{decider.name} has no probes to replay: none fitted its context window")
     tolerance = max(TOLERANCE[stored["precision"]], TOLERANCE[decider.device.dtype])
     gap = max(

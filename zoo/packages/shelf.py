@@ -10,8 +10,9 @@ from filelock import FileLock
 
 from zoo.files import home, replacing
 from zoo.packages.archive import export
-from zoo.packages.sums import SHORT_DIGEST
-from zoo.plugins.errors import InputError
+from zoo.packages.sums import SHORT_DIGEST, check_sums
+from zoo.packages.urls import shown
+from zoo.plugins.errors import DamageError, InputError
 from zoo.registry import REGISTRY_FORMAT, Registry, read_registry, user_registry
 from zoo.registry.schema import check_name
 
@@ -45,12 +46,23 @@ def shelve(folder: Path, digest: str) -> Path:
 
 
 def adopt(folder: Path, digest: str) -> str:
-    """Copy a package from elsewhere onto the shelf."""
-    if not (shelf() / digest).exists():
+    """Copy a verified package from elsewhere onto the shelf, in place of a damaged copy if there is one."""
+    place = shelf() / digest
+    if not _is_whole(place):
         with tempfile.TemporaryDirectory(prefix=".", dir=shelf()) as scratch:
             export(folder, Path(scratch, "package"))
+            with FileLock(shelf() / ".lock"):
+                if place.exists() and not _is_whole(place):
+                    place.rename(Path(scratch, "damaged"))
             shelve(Path(scratch, "package"), digest)
     return digest
+
+
+def _is_whole(place: Path) -> bool:
+    try:
+        return check_sums(place, []) == place.name
+    except DamageError:
+        return False
 
 
 def record_seen(digest: str, marks: Iterable[str]) -> None:
@@ -74,7 +86,7 @@ def check_name_is_free(name: str, registry: Registry, replace: bool, digest: str
     if origin != user_registry() and origin.parent == Path.cwd():
         raise InputError(f"the name {name!r} is set in {origin}, which would hide this model; choose another")
     if not replace:
-        holder = reference(name, entry.digest) if entry.digest else entry.source
+        holder = reference(name, entry.digest) if entry.digest else shown(entry.source)
         raise InputError(
             f"the name {name!r} belongs to another model ({holder}); choose another, or pass --replace"
         )

@@ -9,7 +9,7 @@ SUMS = "SHA256SUMS"
 SHORT_DIGEST = 12
 
 
-def _files(folder: Path) -> list[str]:
+def visible_files(folder: Path) -> list[str]:
     """Hidden files are left out: the Hub and file managers add their own."""
     inside = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
     return sorted(
@@ -18,7 +18,7 @@ def _files(folder: Path) -> list[str]:
 
 
 def write_sums(folder: Path) -> str:
-    lines = [f"{file_digest(folder / name)}  {name}\n" for name in _files(folder)]
+    lines = [f"{file_digest(folder / name)}  {name}\n" for name in visible_files(folder)]
     (folder / SUMS).write_text("".join(lines), encoding="utf-8", newline="\n")
     return file_digest(folder / SUMS)
 
@@ -30,9 +30,14 @@ def listed_files(folder: Path) -> dict[str, str]:
     return {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
 
 
+def package_files(folder: Path) -> list[str]:
+    """The sums come last: until they are written, a copy cannot pass for a whole package."""
+    return [*listed_files(folder), SUMS]
+
+
 def check_sums(folder: Path, required: list[str]) -> str:
     """Verify each listed file, and that the `required` ones are listed. Returns the package's digest."""
-    listed, present = listed_files(folder), set(_files(folder))
+    listed, present = listed_files(folder), set(visible_files(folder))
     for name in [*listed, *required]:
         if name not in present:
             raise DamageError(f"{folder / name} is missing from the package")

@@ -8,7 +8,7 @@ from typing import Any
 
 from zoo.files import check_format, home
 from zoo.plugins.errors import InputError, unknown
-from zoo.plugins.manager import BUILT_IN, plugins
+from zoo.plugins.manager import working_plugins
 from zoo.registry.datasets import DatasetEntry
 from zoo.registry.fields import FILE_ENDINGS, validated
 from zoo.registry.recipes import RecipeEntry
@@ -65,8 +65,7 @@ def user_registry() -> Path:
 def read_registry(extra: Path | None = None) -> Registry:
     """All the layers, later over earlier, with `extra` last."""
     paths = [Path(str(files("zoo") / name)) for name in ("registry.toml", "datasets.toml")]
-    outside = [found for found in plugins().values() if found.origin != BUILT_IN and not found.fault]
-    paths += [Path(path) for found in outside if (path := found.ask("registry"))]
+    paths += [Path(path) for found in working_plugins() if (path := found.ask("registry"))]
     paths += [path for path in (user_registry(), Path("registry.toml").absolute()) if path.is_file()]
     tables, registry = {}, Registry()
     for path in [*paths, *([extra.absolute()] if extra else [])]:

@@ -1,0 +1,277 @@
+"""Downloads, and pushes to fsspec and presigned URLs. Every server is started here, on loopback."""
+
+import hashlib
+import logging
+import os
+import random
+import shutil
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
+
+import pytest
+
+import zoo
+from zoo.packages import download
+from zoo.packages.archive import export
+from zoo.packages.loading import find_model
+from zoo.packages.sums import write_sums
+
+SECRET = "s3cr3t"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    @property
+    def place(self):
+        return urlsplit(self.path).path
+
+    def body(self):
+        return self.rfile.read(int(self.headers.get("Content-Length", 0)))
+
+    def reply(self, status, body=b"", headers=None, cut=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body[:cut])
+
+
+@contextmanager
+def serving(handler, **state):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), handler)
+    vars(server).update(state, url=f"http://127.0.0.1:{server.server_port}")
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    try:
+        yield server
+    finally:
+        server.shutdown()
+        server.server_close()
+
+
+class Files(Handler):
+    """`cuts` says after how many bytes each next reply is broken off; `offsets` logs what was asked for."""
+
+    def do_GET(self):
+        server = self.server
+        if self.place not in server.files or server.write_only:
+            return self.reply(403, f"<Code>AccessDenied</Code><Signed>{self.path}</Signed>".encode())
+        data, offset = server.files[self.place], int(self.headers.get("Range", "bytes=0-")[6:-1])
+        server.offsets.append(offset)
+        server.gate.wait(120)
+        start = offset if server.has_ranges else 0
+        if start >= len(data):
+            return self.reply(416)
+        cut = server.cuts.pop(0) if server.cuts else None
+        self.reply(206 if start else 200, data[start:], {"ETag": hashlib.md5(data).hexdigest()}, cut)
+
+    def do_PUT(self):
+        self.server.put_headers = {name.lower() for name in self.headers}
+        self.server.files[self.place] = self.server.spoil(self.body())
+        self.reply(200)
+
+
+def file_server():
+    gate = threading.Event()
+    gate.set()
+    state = {"files": {}, "offsets": [], "cuts": [], "has_ranges": True, "write_only": False}
+    return serving(Files, **state, gate=gate, spoil=lambda data: data)
+
+
+@pytest.fixture
+def web(monkeypatch):
+    monkeypatch.setattr(download, "PAUSE_SECONDS", 0)
+    with file_server() as server:
+        yield server
+
+
+@pytest.fixture
+def package(trained, tmp_path):
+    """With a file that takes several chunks to send."""
+    folder = shutil.copytree(trained("llama"), tmp_path / "mine")
+    (folder / "padding").write_bytes(random.Random(0).randbytes(2_500_000))
+    write_sums(folder)
+    return find_model(folder)
+
+
+@pytest.fixture
+def url(web, package, tmp_path):
+    export(package.folder, tmp_path / "m.tar")
+    web.files["/m.tar"] = (tmp_path / "m.tar").read_bytes()
+    return f"{web.url}/m.tar?Signature={SECRET}#sha256={hashlib.sha256(web.files['/m.tar']).hexdigest()}"
+
+
+def test_a_pinned_download_happens_once_and_hides_its_signature(web, url, package, cli, home):
+    added = cli("add", url, "--json")
+    assert added.json["candidate"] == f"m@{package.digest[:12]}"
+    assert "Downloading" in added.err
+    assert find_model(url).digest == package.digest
+    assert web.offsets == [0]
+    assert SECRET not in added.out + added.err + (home / "registry.toml").read_text()
+
+
+def test_a_broken_connection_resumes(web, url, package):
+    web.cuts = [1_200_000, 300]
+    assert find_model(url).digest == package.digest
+    assert web.offsets == [0, 1_200_000, 1_200_300]
+
+
+@pytest.mark.parametrize("server", ["resumes", "ignores ranges", "sent wrong bytes first"])
+def test_a_later_run_finishes_a_partial_download(web, url, package, cli, server):
+    whole = web.files["/m.tar"]
+    web.cuts = [5000, *[0] * download.ATTEMPTS]
+    web.files["/m.tar"] = whole[::-1] if "wrong" in server else whole
+    assert "another try will resume" in cli("add", url, code=1).err
+    web.offsets, web.files["/m.tar"], web.has_ranges = [], whole, server != "ignores ranges"
+    assert "Resuming" in cli("add", url).err
+    assert web.offsets == ([5000, 0] if "wrong" in server else [5000])
+    assert find_model("m").digest == package.digest
+
+
+@pytest.mark.parametrize("is_pinned", [True, False])
+def test_a_damaged_download_is_neither_used_nor_kept(web, url, package, home, is_pinned):
+    whole, url = web.files["/m.tar"], url if is_pinned else url.partition("#")[0]
+    web.files["/m.tar"] = whole[:1_000_000] + bytes([whole[1_000_000] ^ 1]) + whole[1_000_001:]
+    with pytest.raises(zoo.InputError, match="SHA-256"):
+        find_model(url)
+    assert not list(home.rglob("zoo.json"))
+    web.files["/m.tar"] = whole
+    assert find_model(url).digest == package.digest
+
+
+def test_an_unpinned_url_follows_its_contents(web, url, package, trained, tmp_path):
+    url = url.partition("#")[0]
+    assert find_model(url).folder == find_model(url).folder
+    export(trained("llama"), tmp_path / "next.tar")
+    web.files["/m.tar"] = (tmp_path / "next.tar").read_bytes()
+    assert find_model(url).digest == find_model(trained("llama")).digest != package.digest
+
+
+def test_racing_processes_share_one_download(web, url, package):
+    web.gate.clear()
+    code = "import sys; from zoo.packages.loading import find_model; print(find_model(sys.argv[1]).digest)"
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    racers = [subprocess.Popen([sys.executable, "-c", code, url], **pipes) for _ in range(2)]
+    first_words = sorted(racer.stderr.readline().split()[0] for racer in racers)
+    web.gate.set()
+    assert [racer.communicate()[0].strip() for racer in racers] == [package.digest] * 2
+    assert first_words == ["Downloading", "Waiting"]
+    assert web.offsets == [0]
+
+
+@pytest.mark.parametrize("query", [f"Signature={SECRET}", f"Signature={SECRET} and a space"])
+def test_a_refusal_never_repeats_the_signature(web, package, cli, query):
+    refusal = cli("add", f"{web.url}/absent.tar?{query}", code=2).err
+    assert "absent.tar" in refusal and SECRET not in refusal
+
+
+def test_an_upload_without_a_receipt_is_read_back(web, package, cli):
+    url = f"{web.url}/up.tar?Signature={SECRET}"
+    assert cli("push", package.folder, url, "--json").json["verified_by"] == "reading it back"
+    assert not web.put_headers & {"content-type", "authorization", "transfer-encoding"}
+    web.spoil = lambda data: data[:-1]
+    assert "did not arrive as it was sent" in cli("push", package.folder, url, code=1).err
+    web.write_only = True
+    refusal = cli("push", package.folder, url, code=1).err
+    assert "cannot be verified" in refusal and "--verify-url" in refusal and SECRET not in refusal
+
+
+@pytest.mark.parametrize("ending", ["new/m.tar", "new/m"])
+def test_a_push_to_a_file_url(package, trained, cli, tmp_path, ending):
+    url = (tmp_path / ending).as_uri()
+    for _ in range(2):
+        cli("push", package.folder, url)
+    assert find_model(url).digest == find_model(tmp_path / ending).digest == package.digest
+    assert "--replace" in cli("push", trained("llama"), url, code=2).err
+    cli("push", trained("llama"), url, "--replace")
+    assert find_model(url).digest == find_model(trained("llama")).digest
+
+
+def test_a_store_that_spoils_a_file_fails_the_push(package, cli, tmp_path, monkeypatch):
+    from fsspec.implementations.local import LocalFileOpener
+
+    monkeypatch.setattr(LocalFileOpener, "write", lambda self, data: self.f.write(data[1:]))
+    assert "did not arrive" in cli("push", package.folder, (tmp_path / "m.tar").as_uri(), code=1).err
+
+
+def test_a_push_needs_a_url_that_it_understands(package, cli):
+    assert "hf://org/name" in cli("push", package.folder, "org/name", code=2).err
+    assert "nonesuch" in cli("push", package.folder, "nonesuch://bucket/m.tar", code=2).err
+    assert (
+        "only to the Hub"
+        in cli("push", package.folder, Path("m.tar").absolute().as_uri(), "--public", code=2).err
+    )
+
+
+@pytest.fixture(scope="module")
+def s3_endpoint():
+    pytest.importorskip("s3fs")
+    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    yield "http://{}:{}".format(*server.get_host_and_port())
+    server.stop()
+
+
+@pytest.fixture
+def s3(s3_endpoint, monkeypatch, tmp_path):
+    """Makes a client for a bucket named `models`."""
+    import boto3
+    import botocore.config
+    import fsspec.config
+
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    settings = {
+        **{"ENDPOINT_URL": s3_endpoint, "EC2_METADATA_DISABLED": "true", "DEFAULT_REGION": "us-east-1"},
+        **{"ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test"},
+        **{"CONFIG_FILE": str(tmp_path / "none"), "SHARED_CREDENTIALS_FILE": str(tmp_path / "none")},
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": s3_endpoint})
+    config = botocore.config.Config(signature_version="s3v4")
+    client = boto3.Session().client("s3", endpoint_url=s3_endpoint, config=config)
+    client.create_bucket(Bucket="models")
+    return client
+
+
+def test_s3_takes_archives_and_folders(s3, package, trained, cli):
+    pushed = cli("push", package.folder, "s3://models/a/m.tar", "--json").json
+    stored = s3.get_object(Bucket="models", Key="a/m.tar")["Body"].read()
+    assert pushed["sha256"] == hashlib.sha256(stored).hexdigest()
+    cli("push", package.folder, "s3://models/a/m")
+    for url in ("s3://models/a/m.tar", "s3://models/a/m"):
+        assert find_model(url).digest == package.digest
+    assert "--replace" in cli("push", trained("llama"), "s3://models/a/m", code=2).err
+    assert "s3://absent/m.tar" in cli("push", package.folder, "s3://absent/m.tar", code=2).err
+    assert [bucket["Name"] for bucket in s3.list_buckets()["Buckets"]] == ["models"]
+
+
+def test_presigned_urls_need_no_credentials_and_are_never_logged(s3, package, cli, monkeypatch, caplog):
+    put, get = (
+        s3.generate_presigned_url(action, {"Bucket": "models", "Key": "signed.tar"})
+        for action in ("put_object", "get_object")
+    )
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setenv("ZOO_PUSH_URL", put)
+    caplog.set_level(logging.ERROR, "werkzeug")  # the server's own log
+    caplog.set_level(logging.DEBUG)
+    outcomes = [
+        cli("push", package.folder),
+        cli("push", package.folder, put, "--verify-url", get),
+        cli("add", get),
+    ]
+    assert "MD5" in outcomes[0].out and "reading it back" in outcomes[1].out
+    assert find_model("signed").digest == package.digest
+    logged = [record.getMessage() for record in caplog.records if not record.name.startswith("moto")]
+    said = "".join([*logged, *(outcome.out + outcome.err for outcome in outcomes)])
+    for url in (put, get):
+        assert parse_qs(urlsplit(url).query)["X-Amz-Signature"][0] not in said

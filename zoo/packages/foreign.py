@@ -1,0 +1,51 @@
+"""Packages in other formats. Each is converted once, and is an ordinary package on the shelf from then on."""
+
+from pathlib import Path
+
+from zoo.files import file_digest
+from zoo.packages.shelf import shelf
+from zoo.plugins.errors import InputError, unknown
+from zoo.plugins.manager import Plugin, working_plugins
+from zoo.registry import Registry
+from zoo.registry.schema import CandidateEntry
+from zoo.store import Step
+
+
+def formats(hook: str) -> dict[str, Plugin]:
+    return {found.name: found for found in working_plugins() if hook in found.hooks}
+
+
+def writer(name: str) -> Plugin:
+    writers = formats("write_package")
+    if name not in writers:
+        raise unknown("format", name, ["zoo", *writers])
+    return writers[name]
+
+
+def converted(folder: Path, entry: CandidateEntry, registry: Registry) -> Path:
+    """The package that a folder in another format stands for."""
+    readers = formats("read_package")
+    for reader in readers.values():
+        if names := reader.ask("package_files", folder=folder):
+            break
+    else:
+        raise InputError(
+            f"{folder} is not a package: it has no zoo.json, and is in no other known format "
+            f"({', '.join(readers)})"
+        )
+    files = {name: file_digest(folder / name) for name in names}
+    record = {"converted_from": {"format": reader.name, "files": files}, "license": entry.license}
+
+    def convert(result: Path) -> None:
+        from zoo.packages.portable import from_portable
+        from zoo.packages.writing import package_unprobed
+
+        model = reader.ask("read_package", folder=folder, options=entry.options)
+        digest = package_unprobed(from_portable(model, folder, registry), {**record, "scores": {}})
+        (result / "digest").write_text(digest)
+
+    step = Step.of("converted", record=record, options=entry.options, code=reader.fingerprint)
+    step.run(convert)
+    if not (shelf() / (step.folder / "digest").read_text()).is_dir():
+        convert(step.folder)
+    return shelf() / (step.folder / "digest").read_text()

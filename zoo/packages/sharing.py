@@ -1,0 +1,151 @@
+"""`zoo pack`, `add`, `push` and `verify`."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from zoo.files import file_digest
+from zoo.model.spec import read_spec
+from zoo.packages.archive import check_unused, export
+from zoo.packages.foreign import writer
+from zoo.packages.hub import hub_repository, push_to_hub
+from zoo.packages.loading import Model, find_model
+from zoo.packages.shelf import adopt, check_name_is_free, give_name, shelf
+from zoo.packages.sums import package_files, visible_files
+from zoo.packages.upload import push_to_signed, push_to_store
+from zoo.packages.urls import is_http, is_url, shown
+from zoo.plugins.errors import CheckError, DamageError, InputError, located
+from zoo.progress import say
+from zoo.registry import read_registry
+
+OWN_FORMAT = "zoo"
+
+
+@contextmanager
+def _scratch() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix=".", dir=shelf()) as folder:
+        yield Path(folder)
+
+
+def _outside(model: Model) -> list[str]:
+    """The folders of this machine that a package needs."""
+    sources = (Path(files.source) for files in read_spec(model.folder).checkpoints.values())
+    return [str(path) for path in sources if path.is_absolute() and path.parent != model.folder.resolve()]
+
+
+def _to_send(model: Model, scratch: Path, with_base: bool, license: str | None) -> Model:
+    if with_base or license:
+        from zoo.packages.bundling import repacked
+
+        model = repacked(model, scratch, with_base, license)
+    for path in _outside(model):
+        say(f"The package names the folder {path}, and loads only where that exists; --with-base avoids both")
+    return model
+
+
+def pack(
+    model: str | Path,
+    out: str | Path,
+    *,
+    with_base: bool = False,
+    format: str = OWN_FORMAT,
+    license: str | None = None,
+) -> dict[str, Any]:
+    """Write a model to an archive, if `out` ends in `.tar`, or else to a folder."""
+    out, other = Path(out), None if format == OWN_FORMAT else writer(format)
+    if other and (with_base or license):
+        raise InputError(f"--with-base and --license apply only to the {OWN_FORMAT} format")
+    check_unused(out)
+    found = find_model(model)
+    with _scratch() as scratch:
+        if other:
+            from zoo.packages.portable import to_portable
+
+            base = Path(found.weights.spec.base.source)
+            with located(found.name):
+                if base.parent == found.folder.resolve():
+                    raise InputError(
+                        f"its base is inside its package, which the {format} format cannot express"
+                    )
+                notes = other.ask("write_package", model=to_portable(found.weights), folder=scratch)
+            for note in [*notes, *([f"The checkpoint names the folder {base}."] * base.is_absolute())]:
+                say(note)
+            export(scratch, out, visible_files(scratch))
+        else:
+            found = _to_send(found, scratch, with_base, license)
+            export(found.folder, out)
+    sha256 = file_digest(out) if out.is_file() else None
+    return {"candidate": found.reference, "path": str(out), "format": format, "sha256": sha256}
+
+
+def add(source: str | Path, name: str | None = None, *, replace: bool = False) -> dict[str, Any]:
+    """Copy a package onto the shelf, and name it; by default, after its file."""
+    registry = read_registry()
+    is_path = not is_url(str(source)) and Path(source).exists()  # a folder may share a model's name
+    found = find_model(Path(source) if is_path else source, registry)
+    name = name or found.name
+    replace = replace or (not is_path and name == source)  # the name is this model's already
+    check_name_is_free(name, registry, replace, found.digest)
+    spec = found.weights.spec
+    missing = [path for path in _outside(found) if not Path(path).is_dir()]
+    for path in missing:
+        say(
+            f"{name} cannot answer until the folder {path} exists; a package made with --with-base needs none"
+        )
+    candidate = give_name(name, adopt(found.folder, found.digest), replace, f"added; on {spec.base.name}")
+    return {"name": name, "candidate": candidate, "missing": missing}
+
+
+def push(
+    model: str | Path,
+    url: str,
+    *,
+    with_base: bool = False,
+    license: str | None = None,
+    public: bool = False,
+    replace: bool = False,
+    verify_url: str | None = None,
+) -> dict[str, Any]:
+    """Send a package to `hf://org/name`, an fsspec URL or a presigned URL, and check what arrived."""
+    if not is_url(url):
+        raise InputError(
+            f"{shown(url)} is not a URL: use hf://org/name for the Hub, or `zoo pack` for a local path"
+        )
+    repository, revision = hub_repository(url) or (None, None)
+    if revision:
+        raise InputError(f"{url}: a push goes to the main branch, so leave out @{revision}")
+    if public and not repository:
+        raise InputError("--public applies only to the Hub")
+    if verify_url and (repository or not is_http(url) or not is_http(verify_url)):
+        raise InputError("--verify-url takes an http or https URL, and applies only to a presigned upload")
+    found = find_model(model)
+    with _scratch() as scratch:
+        found = _to_send(found, scratch, with_base, license)
+        result = {"candidate": found.reference, "url": shown(url)}
+        if repository:
+            return result | push_to_hub(found.folder, repository, f"Add {found.reference}", public, replace)
+        if not is_http(url) and not url.endswith(".tar"):
+            files = {name: found.folder / name for name in package_files(found.folder)}
+            return result | {"verified_by": push_to_store(files, url, replace)}
+        archive = scratch / f"{Path(shown(url)).stem or 'package'}.tar"
+        export(found.folder, archive)
+        check = (
+            push_to_signed(archive, url, verify_url)
+            if is_http(url)
+            else push_to_store({"": archive}, url, replace)
+        )
+        return result | {"sha256": file_digest(archive), "verified_by": check}
+
+
+def verify(model: str | Path, *, device: str | None = None, precision: str = "auto") -> dict[str, Any]:
+    """Check a package's sums, load it, and replay its stored requests."""
+    from zoo.packages.probes import replay_probes
+
+    try:
+        found = find_model(model)
+        decider = found.scorer(device, precision).decider
+        return {"candidate": found.reference, **replay_probes(found.folder, decider)}
+    except DamageError as error:
+        raise CheckError(str(error)) from None

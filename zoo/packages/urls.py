@@ -1,0 +1,68 @@
+"""URLs that may hold a signature, which no message may repeat."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http.client import InvalidURL
+from typing import Any
+from urllib.error import HTTPError, URLError
+
+from zoo.plugins.errors import CheckError, InputError, ZooError
+
+TIMEOUT_SECONDS = 60
+CHUNK = 1 << 20
+
+
+class TransferError(CheckError):
+    """A failure that another attempt might not meet."""
+
+
+def is_url(text: str) -> bool:
+    return "://" in text
+
+
+def is_http(url: str) -> bool:
+    return url.lower().startswith(("http://", "https://"))
+
+
+def shown(url: str) -> str:
+    """A URL without its query, fragment and password."""
+    return re.sub(r"(?<=://)[^/]*@", "", re.split(r"[?#]", url, maxsplit=1)[0])
+
+
+@contextmanager
+def talking_to(url: str) -> Iterator[None]:
+    """Turn whatever a client library raises into one line. The cause is dropped, since it may quote the URL."""
+    try:
+        yield
+    except ZooError:
+        raise
+    except HTTPError as error:
+        with error:  # a store's explanation quotes the signature, so only its code is kept
+            code = re.search(rb"<Code>(\w+)</Code>", error.read(4096))
+        detail = f" ({code[1].decode()})" if code else ""
+        hint = "; a signed URL may have expired, or be for another method" if error.code == 403 else ""
+        is_passing = error.code >= 500 or error.code in (408, 429)
+        message = f"{shown(url)}: the server answered {error.code}{detail}{hint}"
+        raise (TransferError if is_passing else InputError)(message) from None
+    except Exception as error:
+        cause = error.reason if isinstance(error, URLError) else error
+        text = (str(cause).strip() or type(cause).__name__).splitlines()[0]
+        if isinstance(error, FileNotFoundError):
+            text = "no such file or folder"
+        for password in re.findall(r"://[^/:]*:([^/]+)@", url):
+            text = text.replace(password, "...")
+        text = re.sub(r"\?.*", "", text)
+        is_input = isinstance(error, ValueError | InvalidURL | FileNotFoundError | PermissionError)
+        raise (InputError if is_input else TransferError)(f"{shown(url)}: {text}") from None
+
+
+def filesystem(url: str) -> tuple[Any, str]:
+    """The fsspec file system of a URL, with nothing remembered from earlier calls, and the path in it."""
+    with talking_to(url):
+        try:
+            from fsspec import url_to_fs
+
+            return url_to_fs(url, skip_instance_cache=True)
+        except ImportError as error:
+            raise InputError(f"{shown(url)}: {error} (decider-zoo[share] brings fsspec and s3fs)") from None
