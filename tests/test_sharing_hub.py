@@ -258,6 +258,8 @@ def test_a_graft_travels_with_its_base_and_tower_and_answers_offline(hub, cli, t
         assert gap(answers(name), text_answers) < 0.001
     expected, vision = answers(name, request), find_model(name).weights.spec.vision
     assert (vision.name, vision.max_pixels, vision.max_side) == ("siglip2-so400m", 400_000, None)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.asked.clear()
     cli("pack", name, "--out", "thin.tar")
     cli("pack", name, "--out", "whole.tar", "--with-base", "--license", "Apache-2.0")
 
@@ -265,8 +267,6 @@ def test_a_graft_travels_with_its_base_and_tower_and_answers_offline(hub, cli, t
     (tmp_path / "elsewhere").mkdir()
     monkeypatch.chdir(tmp_path / "elsewhere")
     monkeypatch.setenv("ZOO_HOME", str(tmp_path / "other-home"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    hub.asked.clear()
     for archive in ("thin.tar", "whole.tar"):
         cli("add", tmp_path / archive)
     assert gap(answers("whole", request), expected) < 1e-5

@@ -3,6 +3,7 @@
 import copy
 import re
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from zoo.plugins.manager import plugin
 from zoo.registry.bases import Pinned, folder_digest
 
 SIDE_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+"""Answering needs none of them: a package has its own tokenizer."""
 SIDE_FILES_OF_TOWERS = ("preprocessor_config.json", "processor_config.json")
 TEXT_SIDE = ("text_model.", "text.")
 """Of a tower that was trained beside a text encoder."""
@@ -60,9 +62,12 @@ def with_own_base(weights: Weights, folder: Path, update: Adapter | None = None)
         folder / "model.safetensors",
         {"format": "pt"},
     )
-    for name in (*SIDE_FILES, *SIDE_FILES_OF_TOWERS):
-        if path := files.file(name):
-            shutil.copyfile(path, folder / name)
+    for name in SIDE_FILES:
+        with suppress(InputError):  # offline, an absent file cannot be told from an unreachable one
+            _copy(files, name, folder)
+    for name in SIDE_FILES_OF_TOWERS if has_own_tower else ():
+        if _copy(files, name, folder):
+            break
     return weights.with_spec(base=_copied(pinned, folder))
 
 
@@ -103,6 +108,12 @@ def _test_features(adapter: str, files: Base) -> torch.Tensor:
     tower = plugin(adapter).ask("eyes", tower=files, own=None).tower
     with torch.no_grad():
         return tower.features([Image.radial_gradient("L").convert("RGB")], "cpu", torch.float32)[0].values
+
+
+def _copy(files: Base, name: str, folder: Path) -> bool:
+    if path := files.file(name):
+        shutil.copyfile(path, folder / name)
+    return path is not None
 
 
 def _copied(pinned: Pinned, folder: Path) -> Pinned:
