@@ -64,7 +64,7 @@ def run_plan(plan: Plan, device: Device, replace: bool) -> dict[str, Any]:
         run.package()
         run.scorer.release()
     on_test = _intervals(plan, entrants, "test")
-    arms = {
+    arms: dict[str, dict[str, Any]] = {
         arm: _arm_result(plan, arm, runs)
         | {"latency_ms": latency[arm], "bars": standings[arm].bars(rule)}
         | {"vs_incumbent": intervals.get(arm), "test_vs_incumbent": on_test.get(arm)}
@@ -143,7 +143,7 @@ def _arm_result(plan: Plan, arm: str, runs: list[Entrant]) -> dict[str, Any]:
         standing = Standing([run.scores[split] for run in runs])
         names = (*AVERAGED, *(runs[0].scores[split].keys() & {"decision_index"}))
         means[split] = {name: None if np.isnan(mean := standing.mean(name)) else mean for name in names}
-    result = {
+    result: dict[str, Any] = {
         **{
             "base": spec and spec.base.name,
             "layers": spec and spec.layers,

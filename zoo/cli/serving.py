@@ -14,7 +14,7 @@ app = typer.Typer()
 def serve(
     models: Annotated[
         list[str],
-        typer.Argument(metavar="MODEL...", help="Names, packages or Hub ids. The first is the default."),
+        typer.Argument(metavar="MODEL", help="Names, packages or Hub ids. The first is the default."),
     ],
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     host: Annotated[str, typer.Option(help=f"Any but loopback needs a key in {KEY_VARIABLE}.")] = "127.0.0.1",

@@ -37,7 +37,7 @@ class Commons:
             loaded = load_torso(spec.base, spec.layers, device)
             if deepest := next(iter(self._torsos.values()), None):
                 _borrow(loaded.model, deepest.model)
-                _return_memory(device)
+                return_memory(device)
             self._torsos[key] = loaded
         model = self._torsos[key].model
         kept = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
@@ -67,8 +67,8 @@ def _borrow(cut: torch.nn.Module, deeper: torch.nn.Module) -> None:
                 own.data = part
 
 
-def _return_memory(device: Device) -> None:
-    """Allocators keep what was freed, so the dropped copy would go on counting against the process."""
+def return_memory(device: Device) -> None:
+    """Allocators keep what was freed, so a copy dropped while loading would go on counting against the process."""
     gc.collect()
     if device.name.startswith("cuda"):
         torch.cuda.empty_cache()

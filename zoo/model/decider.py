@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from zoo.data.content import parse_json
-from zoo.data.questions import Request
+from zoo.data.questions import Request, TooManyOptions
 from zoo.hardware import token_budget
 from zoo.model.answers import Floats, Reply, Usage, answer, softmax
 from zoo.model.commons import Commons
@@ -62,7 +62,7 @@ class Decider:
         return self.reply([self.prepare({"state": state, "questions": questions, "images": images})])[0]
 
     @overload
-    def decide_many(self, requests: Mapping[str, Any] | str) -> Reply: ...  # type: ignore[overload-overlap]
+    def decide_many(self, requests: Mapping[str, Any] | str) -> Reply: ...
     @overload
     def decide_many(self, requests: Iterable[Any]) -> list[Reply]: ...
     def decide_many(self, requests: Any) -> Reply | list[Reply]:
@@ -84,6 +84,11 @@ class Decider:
     def prepare(self, raw: Any) -> Prepared:
         """Check and tokenise one request. Every refusal happens here."""
         request = Request.parse(parse_json(raw) if isinstance(raw, str) else raw, self.spec.questions)
+        most = max(len(question.names) for question in request.questions.values())
+        if most > (slots := getattr(self.head, "slots", most)):
+            raise TooManyOptions(
+                f"{most} options; this model's slot head takes at most {slots} options per choice"
+            )
         prompts = []
         for images, group in groupby(map(request.shown, request.questions), key=lambda shown: shown[1]):
             prompts += self.prompter.prompts(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from zoo.model.commons import Commons, files_key
+from zoo.model.commons import Commons, files_key, return_memory
 from zoo.model.decider import Decider, Prepared
 from zoo.packages.loading import Model, find_model
 from zoo.plugins import Device, InputError, ZooError
@@ -31,20 +31,8 @@ class Roster:
     """The first model is the default."""
 
     def __init__(self, models: Sequence[str | Path], device: Device) -> None:
-        found = list({model.reference: model for model in map(find_model, models)}.values())
-        if not found:
-            raise InputError("give at least one model to serve")
-        namesakes, by_base = Counter(model.name for model in found), defaultdict(list)
-        for model in found:
-            by_base[files_key(model.weights.spec.base)].append(model)
-        loaded = {}
-        for group in by_base.values():
-            commons = Commons() if len(group) > 1 else None
-            for model in sorted(group, key=lambda model: -model.weights.spec.layers):
-                name = model.name if namesakes[model.name] == 1 else model.reference
-                say(f"Loading {name} on {device.name} in {device.dtype}")
-                loaded[model.reference] = _warmed(Decider(model.weights, device, name, commons), model)
-        self.served = {own.decider.name: own for own in (loaded[model.reference] for model in found)}
+        self.served = _load(models, device)
+        return_memory(device)
 
     def find(self, name: object) -> Decider:
         if not isinstance(name, str | None):
@@ -55,6 +43,24 @@ class Roster:
         if not name or name == "default" or name.endswith("-latest"):
             return next(iter(self.served.values())).decider
         raise Refusal(404, str(unknown("model", name[:200], self.served)))
+
+
+def _load(models: Sequence[str | Path], device: Device) -> dict[str, Served]:
+    """By name, in the order given. Two versions of one name go by `name@digest`."""
+    found = list({model.reference: model for model in map(find_model, models)}.values())
+    if not found:
+        raise InputError("give at least one model to serve")
+    namesakes, by_base = Counter(model.name for model in found), defaultdict(list)
+    for model in found:
+        by_base[files_key(model.weights.spec.base)].append(model)
+    loaded = {}
+    for group in by_base.values():
+        commons = Commons() if len(group) > 1 else None
+        for model in sorted(group, key=lambda model: -model.weights.spec.layers):
+            name = model.name if namesakes[model.name] == 1 else model.reference
+            say(f"Loading {name} on {device.name} in {device.dtype}")
+            loaded[model.reference] = _warmed(Decider(model.weights, device, name, commons), model)
+    return {own.decider.name: own for own in (loaded[model.reference] for model in found)}
 
 
 def _warmed(decider: Decider, model: Model) -> Served:
