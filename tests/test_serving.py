@@ -164,7 +164,9 @@ def test_a_request_cannot_name_a_file_or_a_url(server, local):
 
 def test_the_coherence_kit_finds_no_dependence_on_other_questions(server):
     backend = jevbench.systemone(server.url + PATH, model="jev-latest", api_key_env=None)
-    report = jevbench.evaluate(backend, suite="examples", dimensions=["BAT"], cache=None, bootstrap=10, tolerance=0.001)
+    report = jevbench.evaluate(
+        backend, suite="examples", dimensions=["BAT"], cache=None, bootstrap=10, tolerance=0.001
+    )
     assert report.dimensions["BAT"] == 1
 
 
