@@ -57,6 +57,9 @@ class Base:
                 f"{self.source} is gated: accept its terms on huggingface.co, then run `hf auth login`"
             ) from error
         except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, errors.HFValidationError) as error:
+            response = getattr(error.__cause__, "response", None)
+            if getattr(response, "status_code", None) == 404 and name != "config.json":
+                return None  # a mirror answers with no error code of the Hub's
             cause = str(error.__cause__ or error).strip().splitlines()[0]
             raise InputError(
                 f"cannot fetch {name} of {self.source} at revision {self.revision or 'main'}: {cause} "

@@ -42,7 +42,9 @@ def reused(result):
 def test_a_bakeoff_then_a_rerun_a_new_arm_and_a_new_rule(cli, plan):
     first = cli("bakeoff", plan([B], seeds=(0, 1, 2), more='unseen = "unseen.jsonl"'), "--json").json
     winner = first["arms"][first["winner"]]
-    assert first["winner"] == min(first["arms"], key=lambda arm: first["arms"][arm]["mean"]["selection"]["nll"])
+    assert first["winner"] == min(
+        first["arms"], key=lambda arm: first["arms"][arm]["mean"]["selection"]["nll"]
+    )
     median = sorted(winner["runs"], key=lambda run: run["selection"]["nll"])[1]
     assert (first["candidate"], first["packaged"]) == ("toy", median)
     assert find_model("toy").digest == find_model(median["candidate"]).digest
@@ -53,12 +55,17 @@ def test_a_bakeoff_then_a_rerun_a_new_arm_and_a_new_rule(cli, plan):
     assert first["baselines"]["commonest"]["test"]["n"] == 12
     assert len(winner["capability_range"]) == 2
     report = Path(first["report"]).read_text()
-    assert "fixed before this run" in report and "on unseen families" in report and "was changed" not in report
+    assert (
+        "fixed before this run" in report and "on unseen families" in report and "was changed" not in report
+    )
 
     assert cli("bakeoff", "study/toy.toml", "--dry-run", "--json").json["estimated_seconds"] == 0
     again = cli("bakeoff", "study/toy.toml", "--json").json
     assert reused(again) == {"a": [True] * 3, "b": [True] * 3}
-    assert (again["rule_sha256"], again["packaged"]["candidate"]) == (first["rule_sha256"], median["candidate"])
+    assert (again["rule_sha256"], again["packaged"]["candidate"]) == (
+        first["rule_sha256"],
+        median["candidate"],
+    )
 
     wider = cli("bakeoff", plan([B, 'c = { base = "causal", layers = 2, seeds = [0] }']), "--json").json
     assert reused(wider) == {"a": [True] * 2, "b": [True] * 2, "c": [False]}
@@ -71,7 +78,9 @@ def test_test_rows_are_scored_after_the_decision(plan, monkeypatch):
     from zoo.bakeoff import run
 
     events, logits, decide = [], Scorer.logits, run.decide
-    monkeypatch.setattr(Scorer, "logits", lambda self, rows, split: events.append(split) or logits(self, rows, split))
+    monkeypatch.setattr(
+        Scorer, "logits", lambda self, rows, split: events.append(split) or logits(self, rows, split)
+    )
     monkeypatch.setattr(run, "decide", lambda *arguments: events.append("decide") or decide(*arguments))
     result = zoo.run_bakeoff(plan(seeds=[0]))
     assert events == ["calibration", "selection", "decide", "test"]
@@ -89,7 +98,10 @@ def test_a_new_winner_does_not_take_the_name_unasked(plan):
 
 
 def test_failing_arms_missed_bars_and_refused_rows_are_shown(cli, plan):
-    arms = ['nan = { base = "causal", set = { lr = 1e30 } }', 'short = { base = "causal", set = { window = 18 } }']
+    arms = [
+        'nan = { base = "causal", set = { lr = 1e30 } }',
+        'short = { base = "causal", set = { window = 18 } }',
+    ]
     result = cli("bakeoff", plan(arms, 'bars = { accuracy = ">= 1.01" }', seeds=[0]), "--json", code=1).json
     assert (result["verdict"], result["winner"], result["candidate"]) == ("none_eligible", None, None)
     assert "NaN" in result["failed"]["nan"] and "nan" in result["summary"]
@@ -99,7 +111,12 @@ def test_failing_arms_missed_bars_and_refused_rows_are_shown(cli, plan):
 
 
 def test_an_existing_model_is_an_arm_and_its_training_rows_are_not_scored(plan, checkpoint):
-    zoo.train(checkpoint("llama"), write_lines("old.jsonl", toy_rows(6, seed=1) + toy_rows(30, seed=9)), "old", set={"max_steps": 1})
+    zoo.train(
+        checkpoint("llama"),
+        write_lines("old.jsonl", toy_rows(6, seed=1) + toy_rows(30, seed=9)),
+        "old",
+        set={"max_steps": 1},
+    )
     result = zoo.run_bakeoff(plan(['shipped = { candidate = "old" }'], 'incumbent = "shipped"', seeds=[0]))
     (run,) = result["arms"]["shipped"]["runs"]
     assert (run["seed"], find_model(run["candidate"]).digest) == (None, find_model("old").digest)
@@ -107,7 +124,10 @@ def test_an_existing_model_is_an_arm_and_its_training_rows_are_not_scored(plan, 
 
 
 def test_a_dry_run_reads_no_weights_and_stores_nothing(cli, plan, home):
-    arms = ['big = { base = "gemma-4-e2b", layers = 18 }', 'other = { base = "qwen3.5-2b", recipe = "ptr14" }']
+    arms = [
+        'big = { base = "gemma-4-e2b", layers = 18 }',
+        'other = { base = "qwen3.5-2b", recipe = "ptr14" }',
+    ]
     found = cli("bakeoff", plan(arms), "--dry-run", "--json").json
     assert found["arms"]["big"]["seconds"] > 100 * found["arms"]["a"]["seconds"] > 0
     assert found["arms"]["big"]["memory_bytes"] > 4e9

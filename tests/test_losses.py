@@ -61,7 +61,10 @@ def test_ordinal_smoothing():
 
 
 def test_brier():
-    brier = sum(w * sum((t - p) ** 2 for t, p in zip(target, PROBS[row], strict=True)) for row, (w, target) in enumerate(LABELS))
+    brier = sum(
+        w * sum((t - p) ** 2 for t, p in zip(target, PROBS[row], strict=True))
+        for row, (w, target) in enumerate(LABELS)
+    )
     assert loss(brier_weight=0.5) - loss() == pytest.approx(0.5 * brier / 3.5, abs=1e-6)
 
 
@@ -87,18 +90,28 @@ def test_draws_shuffle_options_only_reverse_levels_and_pick_phrasings():
 
     assert len({tuple(asked.order) for asked in shown(ROWS[1])}) == 6
     assert {tuple(asked.order) for asked in shown(ROWS[1], shuffle_options=False)} == {(0, 1, 2)}
-    assert {tuple(asked.order) for asked in shown(ROWS[2], reverse_levels=0.5)} == {(0, 1, 2, 3), (3, 2, 1, 0)}
-    assert {asked.question.instructions for asked in shown(replace(ROWS[0], variants=("so?",)))} == {"is it", "so?"}
+    assert {tuple(asked.order) for asked in shown(ROWS[2], reverse_levels=0.5)} == {
+        (0, 1, 2, 3),
+        (3, 2, 1, 0),
+    }
+    assert {asked.question.instructions for asked in shown(replace(ROWS[0], variants=("so?",)))} == {
+        "is it",
+        "so?",
+    }
 
 
 def test_steps():
     rows = [Row(str(n), f"s{n}", NOUL, 0) for n in range(10)]
 
     def ids(seed="0", **keys):
-        return [[drawn.row.id for drawn in step] for step in schedule(rows, Settings(**keys), seed, [30] * 10)]
+        return [
+            [drawn.row.id for drawn in step] for step in schedule(rows, Settings(**keys), seed, [30] * 10)
+        ]
 
     assert [len(step) for step in ids(max_steps=7, rows_per_step=4)] == [4] * 7
-    assert sorted(name for step in ids(epochs=2, rows_per_step=3) for name in step) == sorted([r.id for r in rows] * 2)
+    assert sorted(name for step in ids(epochs=2, rows_per_step=3) for name in step) == sorted(
+        [r.id for r in rows] * 2
+    )
     assert [len(step) for step in ids(epochs=1, tokens_per_step=100)] == [3, 3, 3, 1]
     assert [len(step) for step in ids(max_steps=5, tokens_per_step=100)] == [3] * 5
     assert ids() == ids() != ids("1")

@@ -25,7 +25,9 @@ def test_later_layers_replace_entries_whole_and_paths_follow_their_file(home, tm
     assert read_registry().bases["mine"].source == str(home / "weights")
     write("registry.toml", '[bases.minilm-l6]\nsource = "a/here"')
     assert read_registry().bases["minilm-l6"].source == "a/here"
-    extra = write("sub/x.toml", '[bases.minilm-l6]\nsource = "a/named"\n[datasets.d]\ntrain = ["rows.jsonl", "starter"]')
+    extra = write(
+        "sub/x.toml", '[bases.minilm-l6]\nsource = "a/named"\n[datasets.d]\ntrain = ["rows.jsonl", "starter"]'
+    )
     assert read_registry(extra).bases["minilm-l6"].source == "a/named"
     assert read_registry(extra).datasets["d"].train == [str(tmp_path / "sub" / "rows.jsonl"), "starter"]
 
@@ -33,7 +35,10 @@ def test_later_layers_replace_entries_whole_and_paths_follow_their_file(home, tm
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('[bases.x]\nsource = "a/b"\nrevison = "1"', r"bases\.x: unknown key 'revison'; did you mean 'revision'"),
+        (
+            '[bases.x]\nsource = "a/b"\nrevison = "1"',
+            r"bases\.x: unknown key 'revison'; did you mean 'revision'",
+        ),
         ('[base.x]\nsource = "a/b"', "unknown kind 'base'; did you mean 'bases'"),
         ("[bases.x]", r"bases\.x: source: Field required"),
         ("[recipes.x]\nlr = -1", r"recipes\.x: lr: .*got -1"),
@@ -66,12 +71,19 @@ def test_list_and_show(cli):
 
 def test_a_hub_id_takes_the_plugin_and_revision_of_the_entry_with_its_source():
     found = NamedBase.find("openbmb/MiniCPM5-2B", read_registry())
-    assert (found.plugin.name, found.pinned.revision) == ("minicpm", read_registry().bases["minicpm5-2b"].revision)
+    assert (found.plugin.name, found.pinned.revision) == (
+        "minicpm",
+        read_registry().bases["minicpm5-2b"].revision,
+    )
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["list"], ["show", "gemma-4-e2b"], ["plugin", "list"], ["lisst"]])
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["list"], ["show", "gemma-4-e2b"], ["plugin", "list"], ["lisst"]]
+)
 def test_listing_help_and_errors_import_no_torch(arguments):
-    result = subprocess.run([sys.executable, "-X", "importtime", "-m", "zoo", *arguments], capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "zoo", *arguments], capture_output=True, text=True
+    )
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert result.returncode == (2 if arguments == ["lisst"] else 0)
     assert "typer" in imported
@@ -82,7 +94,9 @@ def test_the_core_names_no_family():
     files = [path for path in (ROOT / "zoo").rglob("*.py") if path.resolve().is_relative_to(ROOT / "zoo")]
     families = ("qwen", "gemma", "minicpm", "llama", "smollm", "minilm", "bert", "siglip")
     assert len(files) > 50
-    assert [(path.name, name) for path in files for name in families if name in path.read_text().lower()] == []
+    assert [
+        (path.name, name) for path in files for name in families if name in path.read_text().lower()
+    ] == []
 
 
 @pytest.fixture
@@ -143,6 +157,9 @@ def test_an_outside_plugin_adds_a_base_and_states_only_what_differs(install, cli
     assert "'qq' matches no linear layer" in cli(*command, "bad", code=2).err
     cli(*command, "good")
     weights = find_model("m").weights
-    assert (list(weights.adapter.factors), weights.spec.prompt.option) == (["layers.0.self_attn.q_proj"], "last")
+    assert (list(weights.adapter.factors), weights.spec.prompt.option) == (
+        ["layers.0.self_attn.q_proj"],
+        "last",
+    )
     write("site/outside.py", OUTSIDE + "# changed\n")
     assert not cli(*command, "good", "--replace", "--json").json["reused"]

@@ -11,7 +11,9 @@ BEST_SEED = Rule(kind="best-seed", metric="intelligence", rules="proxy")
 
 
 def standing(*scores, brier=0.3, latency=10, ece=0.05):
-    return Standing([{"intelligence": s, "nll": s, "brier": brier, "latency": latency, "ece": ece} for s in scores])
+    return Standing(
+        [{"intelligence": s, "nll": s, "brier": brier, "latency": latency, "ece": ece} for s in scores]
+    )
 
 
 def best_seed(rule=BEST_SEED, **challengers):
@@ -21,25 +23,36 @@ def best_seed(rule=BEST_SEED, **challengers):
 
 def test_best_seed_on_the_published_scores():
     assert best_seed(a=standing(48.5), b=standing(14.5)) == ("a", "better")
-    assert best_seed(a=standing(40.0)) == ("old", "inconclusive"), "above the mean, but not above the best seed"
+    assert best_seed(a=standing(40.0)) == ("old", "inconclusive"), (
+        "above the mean, but not above the best seed"
+    )
 
 
 def test_ties_go_to_brier_then_latency_and_count_from_the_leader():
     assert best_seed(a=standing(48.5), b=standing(47.6, brier=0.2))[0] == "b"
     assert best_seed(a=standing(48.5), b=standing(47.6, latency=5))[0] == "b"
     assert best_seed(a=standing(48.5), b=standing(47.7, brier=0.25), c=standing(46.9, brier=0.1))[0] == "b"
-    assert best_seed(a=standing(41.0), b=standing(40.5, brier=0.1))[0] == "a", "a tie must clear the floor too"
+    assert best_seed(a=standing(41.0), b=standing(40.5, brier=0.1))[0] == "a", (
+        "a tie must clear the floor too"
+    )
 
 
 def test_bars_apply_first():
     rule = BEST_SEED.model_copy(update={"bars": {"ece": "<= 0.05"}})
     assert best_seed(rule, a=standing(60, ece=0.06), b=standing(45)) == ("b", "better")
-    assert best_seed(rule.model_copy(update={"bars": {"ece": "< 0.05"}}), a=standing(60)) == (None, "none_eligible")
+    assert best_seed(rule.model_copy(update={"bars": {"ece": "< 0.05"}}), a=standing(60)) == (
+        None,
+        "none_eligible",
+    )
 
 
 def test_one_seed_cannot_give_better():
     clear = {"new": {"delta": -0.5, "low": -0.6, "high": -0.4}}
-    for old, new, verdict in [([1, 1], [0.5, 0.5], "better"), ([1, 1], [0.5], "inconclusive"), ([1], [0.5, 0.5], "inconclusive")]:
+    for old, new, verdict in [
+        ([1, 1], [0.5, 0.5], "better"),
+        ([1, 1], [0.5], "inconclusive"),
+        ([1], [0.5, 0.5], "inconclusive"),
+    ]:
         decision = decide(Rule(), "old", {"old": standing(*old), "new": standing(*new)}, clear)
         assert (decision.winner, decision.verdict) == ("new", verdict)
 
@@ -65,12 +78,16 @@ def simulate(rng, gaps, seeds, seed_noise, copies=4, clustered=True):
         ]
         standings[str(arm)] = Standing([{"nll": run.mean()} for run in runs])
     bootstrap = Bootstrap(predictions, Rule(), resamples=200)
-    intervals = {arm: bootstrap.compare(standings, arm, "0", len(gaps) - 1) for arm in standings if arm != "0"}
+    intervals = {
+        arm: bootstrap.compare(standings, arm, "0", len(gaps) - 1) for arm in standings if arm != "0"
+    }
     decision = decide(Rule(), "0", standings, intervals)
     return decision.winner if decision.verdict == "better" else None
 
 
-@pytest.mark.parametrize(("arms", "seeds", "seed_noise"), [(2, 3, 0.0), (2, 2, 0.3), (2, 3, 0.08), (4, 2, 0.15)])
+@pytest.mark.parametrize(
+    ("arms", "seeds", "seed_noise"), [(2, 3, 0.0), (2, 2, 0.3), (2, 3, 0.08), (4, 2, 0.15)]
+)
 def test_identical_arms_are_rarely_called_better(arms, seeds, seed_noise):
     rng = np.random.default_rng(0)
     false_calls = sum(simulate(rng, [0] * arms, seeds, seed_noise, copies=2) is not None for _ in range(300))

@@ -28,14 +28,18 @@ def test_published_scores(cli, rules, choice, noul, score, intelligence, within)
     assert found["competence"] == pytest.approx({"choice": choice, "noul": noul, "score": score}, abs=within)
     assert found["intelligence"] == pytest.approx(intelligence, abs=within)
     assert (found["rules"], found["n"], found["band"], len(found["by_family"])) == (rules, 231, 48, 18)
-    assert (found["accuracy"], found["ece"], found["brier"]) == pytest.approx((167 / 231, 0.048295, 0.347852), abs=1e-6)
+    assert (found["accuracy"], found["ece"], found["brier"]) == pytest.approx(
+        (167 / 231, 0.048295, 0.347852), abs=1e-6
+    )
 
 
 @needs_shared
 def test_published_yes_no_calibration():
     scores = Scores(read_predictions(V19))
     nouls = scores.kinds["noul"][None].astype(float)
-    assert (scores.ece(nouls, "yes", "is_yes")[0], scores.ece(nouls)[0]) == pytest.approx((0.120358, 0.109661), abs=1e-6)
+    assert (scores.ece(nouls, "yes", "is_yes")[0], scores.ece(nouls)[0]) == pytest.approx(
+        (0.120358, 0.109661), abs=1e-6
+    )
 
 
 def noul(yes, gold):
@@ -49,7 +53,11 @@ def test_the_band_excludes_its_edges_and_a_tie_is_no():
 
 
 def test_a_refusal_counts_as_wrong_in_every_score():
-    rows = [noul(0.9, 1), Prediction("", "choice", 3, 1, [0.4, 0.3, 0.3]), Prediction("", "score", 3, 0, [0.2, 0.3, 0.5])]
+    rows = [
+        noul(0.9, 1),
+        Prediction("", "choice", 3, 1, [0.4, 0.3, 0.3]),
+        Prediction("", "score", 3, 0, [0.2, 0.3, 0.5]),
+    ]
     answered = metrics(rows)
     assert answered["nll"] == pytest.approx(-math.log(0.9 * 0.3 * 0.2) / 3)
     for index, row in enumerate(rows):
@@ -63,13 +71,22 @@ def test_a_refusal_counts_as_wrong_in_every_score():
 def test_row_weights_equal_repeated_rows(rules):
     rng = np.random.default_rng(0)
     rows = [
-        Prediction("", kind, n, int(rng.integers(n)), rng.dirichlet([0.4] * n).tolist(), tier=rng.choice(["easy", "hard"]))
+        Prediction(
+            "",
+            kind,
+            n,
+            int(rng.integers(n)),
+            rng.dirichlet([0.4] * n).tolist(),
+            tier=rng.choice(["easy", "hard"]),
+        )
         for kind, n in [("noul", 2), ("choice", 4), ("score", 5)] * 20
     ]
     counts = rng.integers(0, 4, len(rows))
     repeated = metrics([row for row, count in zip(rows, counts, strict=True) for _ in range(count)], rules)
     for name in ("accuracy", "nll", "brier", "ece", "intelligence", "capability"):
-        assert Scores(rows, rules).metric(name, counts[None].astype(float))[0] == pytest.approx(repeated[name])
+        assert Scores(rows, rules).metric(name, counts[None].astype(float))[0] == pytest.approx(
+            repeated[name]
+        )
 
 
 def test_the_capability_estimate():
@@ -78,7 +95,11 @@ def test_the_capability_estimate():
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"gold": 2}, "`gold` is 2"), ({"probs": [0.5, 0.9]}, "sum to 1"), ({"kind": "nool"}, "did you mean 'noul'")],
+    [
+        ({"gold": 2}, "`gold` is 2"),
+        ({"probs": [0.5, 0.9]}, "sum to 1"),
+        ({"kind": "nool"}, "did you mean 'noul'"),
+    ],
 )
 def test_a_bad_prediction_names_its_line(cli, change, message):
     good = {"kind": "noul", "n": 2, "gold": 0, "probs": [0.5, 0.5]}
@@ -88,7 +109,9 @@ def test_a_bad_prediction_names_its_line(cli, change, message):
 
 def test_naturalbench_and_pope():
     def row(family, name, right, gold=1):
-        return replace(noul(0.9 if right == bool(gold) else 0.1, gold), id=name, family=family, images=1, group=name[0])
+        return replace(
+            noul(0.9 if right == bool(gold) else 0.1, gold), id=name, family=family, images=1, group=name[0]
+        )
 
     marks = {"a": [1, 1, 1, 1], "b": [1, 1, 0, 1], "c": [1, 0, 1, 0], "d": [1, 1, 1]}
     rows = [
@@ -96,7 +119,9 @@ def test_naturalbench_and_pope():
         for group, rights in marks.items()
         for index, right in enumerate(rights)
     ]
-    assert metrics(rows)["naturalbench"] == pytest.approx({"acc": 12 / 15, "q_acc": 4 / 6, "i_acc": 3 / 6, "g_acc": 1 / 3})
+    assert metrics(rows)["naturalbench"] == pytest.approx(
+        {"acc": 12 / 15, "q_acc": 4 / 6, "i_acc": 3 / 6, "g_acc": 1 / 3}
+    )
     assert metrics(rows)["group_accuracy"] == 0.5
     pope = [row("pope", "x", right, gold) for right, gold in [(1, 1), (1, 1), (0, 1), (0, 1), (0, 0), (1, 0)]]
     expected = {"accuracy": 0.5, "precision": 2 / 3, "recall": 0.5, "f1": 4 / 7, "yes_share": 0.5}

@@ -29,15 +29,37 @@ def adapter(name):
 def test_a_model_learns_and_answers_by_name_in_a_new_process(cli, checkpoint):
     settings = ["--set", "max_steps=90", "--set", "lr=0.01", "--set", "head_lr=0.003"]
     data = write_lines("toy.jsonl", toy_rows(450))
-    result = cli("train", "--base", checkpoint("llama"), "--layers", 2, "--data", data, "--name", "toy", *settings, "--json").json
+    result = cli(
+        "train",
+        "--base",
+        checkpoint("llama"),
+        "--layers",
+        2,
+        "--data",
+        data,
+        "--name",
+        "toy",
+        *settings,
+        "--json",
+    ).json
     assert result["test"]["accuracy"] > 0.85
-    requests = [{"state": "7.1 is a small blue box"}, {"state": "x " * 3000}, {"state": "a", "questions": {"q": QUESTIONS["size"]}}]
+    requests = [
+        {"state": "7.1 is a small blue box"},
+        {"state": "x " * 3000},
+        {"state": "a", "questions": {"q": QUESTIONS["size"]}},
+    ]
     lines = "\n".join(map(json.dumps, requests)) + "\n\n{broken"
-    done = subprocess.run([sys.executable, "-m", "zoo", "decide", "toy"], input=lines, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "zoo", "decide", "toy"], input=lines, capture_output=True, text=True
+    )
     first, refused, third, broken = map(json.loads, done.stdout.splitlines())
-    assert probabilities(first) == pytest.approx(probabilities(zoo.load("toy").decide(**requests[0])), abs=0.02)
+    assert probabilities(first) == pytest.approx(
+        probabilities(zoo.load("toy").decide(**requests[0])), abs=0.02
+    )
     assert (first["answers"]["colour"]["choice"], list(third["answers"])) == ("blue", ["q"])
-    assert "line 2" in refused["error"] and "context window" in refused["error"] and "line 5" in broken["error"]
+    assert (
+        "line 2" in refused["error"] and "context window" in refused["error"] and "line 5" in broken["error"]
+    )
     assert done.returncode == 2 and "Traceback" not in done.stderr
 
 
@@ -51,9 +73,22 @@ def test_python_cli_and_eval_give_the_same_calibrated_probabilities(cli, trained
     rows = [*toy_rows(3, seed=5), {**toy_rows(1, seed=6)[0], "state": "x " * 3000}]
     requests = [{"state": row["state"], "questions": {"q": row["question"]}} for row in rows[:3]]
     cli("decide", "warm", write_lines("in.jsonl", requests), "--out", "out.jsonl", "--precision", "fp32")
-    found = cli("eval", "warm", write_lines("rows.jsonl", rows), "--predictions", "p.jsonl", "--precision", "fp32", "--json").json
-    warm, other = (zoo.load(name, precision="fp32").decide_many(requests) for name in ("warm", trained("llama")))
-    for python, line, saved, control in zip(warm, read_lines("out.jsonl"), read_lines("p.jsonl"), other, strict=False):
+    found = cli(
+        "eval",
+        "warm",
+        write_lines("rows.jsonl", rows),
+        "--predictions",
+        "p.jsonl",
+        "--precision",
+        "fp32",
+        "--json",
+    ).json
+    warm, other = (
+        zoo.load(name, precision="fp32").decide_many(requests) for name in ("warm", trained("llama"))
+    )
+    for python, line, saved, control in zip(
+        warm, read_lines("out.jsonl"), read_lines("p.jsonl"), other, strict=False
+    ):
         values = list(probabilities(python).values())
         assert list(probabilities(line).values()) == pytest.approx(values, abs=1e-5)
         assert saved["probs"][-len(values) :] == pytest.approx(values, abs=1e-5)
@@ -95,7 +130,9 @@ def test_changed_weights_or_labels_are_not_reused(checkpoint, data):
 
 def test_init_seed_sets_the_first_weights_and_seed_the_rest(checkpoint, data):
     for name, seed, init_seed in (("a", 0, 7), ("b", 1, 7), ("c", 0, 8)):
-        zoo.train(checkpoint("llama"), data, name, seed=seed, set={**QUICK, "init_seed": init_seed, "lr": 1e-5})
+        zoo.train(
+            checkpoint("llama"), data, name, seed=seed, set={**QUICK, "init_seed": init_seed, "lr": 1e-5}
+        )
     assert 0 < (adapter("a") - adapter("b")).abs().max() < 1e-3 < (adapter("a") - adapter("c")).abs().max()
 
 
@@ -121,7 +158,9 @@ def test_an_interrupted_run_resumes_to_the_same_bits(checkpoint, data, monkeypat
     assert taken == [0, 1, 2, 3, 3, 4, 5]
 
 
-@pytest.mark.parametrize(("family", "layers"), [("llama", 2), ("qwen", 4), ("gemma", 17), ("bert", 2), ("t5", 2)])
+@pytest.mark.parametrize(
+    ("family", "layers"), [("llama", 2), ("qwen", 4), ("gemma", 17), ("bert", 2), ("t5", 2)]
+)
 def test_checkpointing_recomputes_the_same_gradients(checkpoint, family, layers):
     from zoo.data.rows import parse_row
     from zoo.hardware import choose_device
@@ -134,24 +173,31 @@ def test_checkpointing_recomputes_the_same_gradients(checkpoint, family, layers)
     base, results = NamedBase.find(str(checkpoint(family)), read_registry()).pinned, []
     for checkpointing in (None, True):
         torch.manual_seed(0)
-        student, calls = Student(base, layers, Settings(checkpointing=checkpointing), choose_device("cpu", "fp32")), []
+        student, calls = (
+            Student(base, layers, Settings(checkpointing=checkpointing), choose_device("cpu", "fp32")),
+            [],
+        )
         for factor in student.factors.values():
             factor.data.normal_(0, 0.05)
         student.fit_to_memory(100)
-        student.torso.model.get_submodule(next(iter(student.weights().adapter.factors))).register_forward_pre_hook(
-            lambda *_, calls=calls: calls.append(1)
-        )
+        student.torso.model.get_submodule(
+            next(iter(student.weights().adapter.factors))
+        ).register_forward_pre_hook(lambda *_, calls=calls: calls.append(1))
         draws = [draw(parse_row(row, Path()), student.settings, "0") for row in toy_rows(3)]
         student.objective(draws, [student.prompt(own) for own in draws])([0, 1, 2]).backward()
         assert all(factor.grad.abs().max() > 0 for factor in student.factors.values())
-        results.append((torch.cat([factor.grad.flatten() for factor in student.factors.values()]), len(calls)))
+        results.append(
+            (torch.cat([factor.grad.flatten() for factor in student.factors.values()]), len(calls))
+        )
     assert torch.allclose(results[0][0], results[1][0], atol=1e-5)
     assert results[1][1] == 2 * results[0][1]
 
 
 @pytest.mark.parametrize("family", ["qwen", "gemma", "bert"])
 def test_training_in_bf16(checkpoint, data, family):
-    result = zoo.train(checkpoint(family), data, "m", layers=3, set={"max_steps": 2, "rows_per_step": 2}, precision="bf16")
+    result = zoo.train(
+        checkpoint(family), data, "m", layers=3, set={"max_steps": 2, "rows_per_step": 2}, precision="bf16"
+    )
     assert (result["training"]["dtype"], result["test"]["coverage"]) == ("bf16", 1)
 
 
@@ -182,5 +228,7 @@ def test_the_merged_adapter_equals_peft_s(trained, checkpoint):
     ],
 )
 def test_bad_arguments_exit_2(cli, checkpoint, data, arguments, message):
-    outcome = cli("train", "--base", checkpoint("llama"), "--data", data, "--name", "m", "--json", *arguments, code=2)
+    outcome = cli(
+        "train", "--base", checkpoint("llama"), "--data", data, "--name", "m", "--json", *arguments, code=2
+    )
     assert message in outcome.err and outcome.out == ""

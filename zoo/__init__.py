@@ -8,6 +8,7 @@ from zoo.plugins.errors import CheckError, InputError, WindowError, ZooError
 if TYPE_CHECKING:
     from zoo.bakeoff.run import run_bakeoff
     from zoo.packages.loading import load
+    from zoo.packages.sharing import add, pack, push, verify
     from zoo.scoring.evaluation import evaluate
     from zoo.training.derive import calibrate, soup
     from zoo.training.single import train
@@ -19,26 +20,34 @@ __all__ = [
     "InputError",
     "WindowError",
     "ZooError",
+    "add",
     "calibrate",
     "evaluate",
     "load",
+    "pack",
+    "push",
     "run_bakeoff",
     "soup",
     "sweep",
     "teach",
     "train",
+    "verify",
 ]
 
 # Imported at first use, so that `import zoo` loads no torch.
 _MODULES = {
+    "add": "zoo.packages.sharing",
     "calibrate": "zoo.training.derive",
     "evaluate": "zoo.scoring.evaluation",
     "load": "zoo.packages.loading",
+    "pack": "zoo.packages.sharing",
+    "push": "zoo.packages.sharing",
     "run_bakeoff": "zoo.bakeoff.run",
     "soup": "zoo.training.derive",
     "sweep": "zoo.training.sweep",
     "teach": "zoo.training.teaching",
     "train": "zoo.training.single",
+    "verify": "zoo.packages.sharing",
 }
 
 

@@ -24,9 +24,9 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., No
     if sys.stderr.isatty():
         from rich.console import Console
         from rich.markup import escape
-        from rich.progress import Progress
+        from rich.progress import Progress, TextColumn
 
-        columns = (*Progress.get_default_columns(), "{task.fields[note]}")
+        columns = (*Progress.get_default_columns(), TextColumn("{task.fields[note]}"))
         with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
             task = bar.add_task(escape(title), total=total, completed=done, note="")
             yield lambda count=1, note="": bar.update(task, advance=count, note=note)

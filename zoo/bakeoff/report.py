@@ -84,7 +84,7 @@ def findings(result: Result) -> list[str]:
                 found.append(f"{name} missed the bar {metric} {bar['bar']}, with {number(bar['value'])}.")
         if refused := 1 - arm["mean"]["test"]["coverage"]:
             found.append(
-                f"{refused:.1%} of test rows exceed the context window of {name}, and count as wrong."
+                f"{refused:.1%} of test rows were refused by {name}, as too long, and count as wrong."
             )
         run = arm["runs"][0]
         found += [f"{name}, first run: {line}" for line in image_findings(run["test"], run["text"])]

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from zoo.cli import data, models, refining, registry, serving, sharing, training
+from zoo.cli import data, machine, models, refining, registry, serving, sharing, training
 from zoo.plugins.errors import ZooError
 from zoo.progress import say
 
@@ -15,7 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (training, refining, models, sharing, serving, registry):
+for commands in (training, refining, models, sharing, serving, registry, machine):
     app.add_typer(commands.app)
 app.add_typer(data.app, name="data")
 app.add_typer(registry.plugin_app, name="plugin")

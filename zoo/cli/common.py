@@ -20,7 +20,7 @@ Precision = Annotated[str, typer.Option(help="auto, fp32 or bf16.")]
 Replace = Annotated[bool, typer.Option("--replace", help="Take the name from the model that has it.")]
 RulesOption = Annotated[str, typer.Option(help="v1.5-style, v1.5, v1.6 or proxy.")]
 ModelArgument = Annotated[
-    str, typer.Argument(help="A registry name, a package folder or archive, or a Hub id.")
+    str, typer.Argument(help="A registry name, a package folder or archive, a URL or a Hub id.")
 ]
 DataArgument = Annotated[str, typer.Argument(help="A registry name, a file, or a folder of splits.")]
 NameOption = Annotated[str, typer.Option(help="The name to load the new model by.")]
@@ -53,12 +53,18 @@ def print_scores(title: str, named: dict[str, dict[str, Any]]) -> None:
 
 def print_metrics(result: dict[str, Any]) -> None:
     from zoo.bakeoff.report import image_findings
+    from zoo.scoring.decision_index import index_findings
 
     families = result["by_family"] if len(result["by_family"]) > 1 else {}
     print_scores("family", {**families, "(all)": result})
     competence = ", ".join(f"{kind} {value:.1f}" for kind, value in result["competence"].items())
     print(f"\nRules {result['rules']}. Competence: {competence}.")
-    print(f"Capability, an estimate: {number(result['capability'], 1)}.", *image_findings(result), sep="\n")
+    print(
+        f"Capability, an estimate: {number(result['capability'], 1)}.",
+        *image_findings(result),
+        *index_findings(result),
+        sep="\n",
+    )
 
 
 def parse_settings(pairs: Sequence[str] | None) -> dict[str, Any]:

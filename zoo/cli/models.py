@@ -66,7 +66,7 @@ def evaluate(
     precision: Precision = "auto",
     as_json: AsJson = False,
 ) -> None:
-    """Measure a model on labelled rows."""
+    """Measure a model, or any system at a /v1/systemone URL, on labelled rows."""
     from zoo import evaluate
 
     options: dict[str, Any] = {"rules": rules, "predictions": predictions, "include_trained": include_trained}

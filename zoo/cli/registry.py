@@ -19,6 +19,7 @@ def list_entries(
     as_json: AsJson = False,
 ) -> None:
     """List the registry."""
+    from zoo.packages.urls import shown
     from zoo.registry import read_registry
     from zoo.registry.schema import ENTRY_TYPES
 
@@ -32,7 +33,8 @@ def list_entries(
     def show(listing: dict[str, Any]) -> None:
         for own, entries in listing.items():
             rows = [
-                [name, entry.get("description") or entry.get("source", "")] for name, entry in entries.items()
+                [name, entry.get("description") or shown(entry.get("source", ""))]
+                for name, entry in entries.items()
             ]
             print_table([own, ""], rows or [["(none)", ""]])
             print()

@@ -62,10 +62,13 @@ def read_states(torso: Torso, prompts: Sequence[Prompt], sight: Sight | None = N
     placed = [
         (read, start) for prompt, start in zip(prompts, batch.bounds, strict=False) for read in prompt.reads
     ]
-    spans = np.array(
-        [(start + read.query[0], start + read.query[1]) for read, start in placed]
-        + [(start + first, start + stop) for read, start in placed for first, stop in read.options]
-    )
+    listed = [np.add(read.query, start) for read, start in placed] + [
+        np.add(read.state, start) for read, start in placed
+    ]
+    listed += [np.add(read.options, start) for read, start in placed if read.options]
+    spans, span_of = np.unique(
+        np.vstack(listed), axis=0, return_inverse=True
+    )  # a shared state is summed once
     lengths = spans[:, 1] - spans[:, 0]
     span_of_token = np.repeat(np.arange(len(spans)), lengths)
     tokens = np.arange(lengths.sum()) + (spans[:, 1] - lengths.cumsum())[span_of_token]
@@ -73,5 +76,8 @@ def read_states(torso: Torso, prompts: Sequence[Prompt], sight: Sight | None = N
 
     states = torso.encode(batch, positions).float()[torso.tensor(slots)]
     sums = states.new_zeros(len(spans), states.shape[1]).index_add(0, torso.tensor(span_of_token), states)
-    means = sums / torso.tensor(lengths)[:, None]
-    return States(means[: len(placed)], means[len(placed) :], [len(read.options) for read, _ in placed])
+    parts = [len(placed), 2 * len(placed)]
+    query, state, options = sums[torso.tensor(span_of)].tensor_split(parts)
+    in_query, in_state, in_options = torso.tensor(lengths[span_of])[:, None].tensor_split(parts)
+    counts = [len(read.options) for read, _ in placed]
+    return States((query + state) / (in_query + in_state), options / in_options, counts)

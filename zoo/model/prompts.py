@@ -25,6 +25,8 @@ class Read:
 
     query: Span
     options: list[Span]
+    state: Span = (0, 0)
+    """More tokens of the query, which other questions may share."""
 
 
 @dataclass(frozen=True)
@@ -111,12 +113,15 @@ class Prompter:
             options = [(start + first, start + stop) for first, stop in branch.options]
             end = start + len(branch.ids)
             last = end - (0 if spec.layout == "compact" else len(spec.end_ids))
-            query = (last - 1, last)
+            query, state = (last - 1, last), (0, 0)
             if spec.query == "mean":
-                query = (len(self.layout.opening()) if spec.causal else 0, min(options)[0])
+                query, state = (
+                    (start, min(options)[0]),
+                    (len(self.layout.opening()) if spec.causal else 0, shared),
+                )
             if spec.option == "last":
                 options = [(stop - 1, stop) for _, stop in options]
-            reads.append(Read(query, options))
+            reads.append(Read(query, options, state))
             start = end
         sizes = [shared, *(len(branch.ids) for branch in branches)]
         tree = Tree(

@@ -42,7 +42,10 @@ class Tokens:
 
     def with_offsets(self, text: str) -> tuple[list[int], Offsets]:
         """The ids of plain text, and the characters that each covers."""
-        encoded = self._tokenizer.encode(text, add_special_tokens=False)
+        if len(text) > CACHED_CHARACTERS:  # only the batch call lets other threads run meanwhile
+            (encoded,) = self._tokenizer.encode_batch([text], add_special_tokens=False)
+        else:
+            encoded = self._tokenizer.encode(text, add_special_tokens=False)
         if self._control.isdisjoint(encoded.ids):
             return encoded.ids, encoded.offsets
         # Some vocabularies hold their control tokens as ordinary pieces: spell those out.

@@ -45,7 +45,7 @@ def _naturalbench(predictions: Sequence[Prediction]) -> dict[str, float | None]:
     groups = defaultdict(list)
     for prediction in predictions:
         if match := NATURALBENCH_ID.fullmatch(prediction.id):
-            groups[match[1]].append((*match.groups(), prediction))
+            groups[match[1]].append((match[1], match[2], match[3], prediction))
     whole = [row for rows in groups.values() if len(rows) == 4 for row in rows]
     return {
         "acc": _all_right(enumerate(predictions)),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from zoo.data.questions import Request
+from zoo.data.questions import Request, TooManyOptions
 from zoo.data.rows import Row, rows_digest
 from zoo.files import write_json
 from zoo.model.answers import Floats, softmax
@@ -94,7 +94,7 @@ def row_logits(decider: Decider, rows: Sequence[Row], advance: Callable[[int], N
             try:
                 with located(f"row {row.id}"):
                     prompts[index] = decider.prepare(request_for(row))[1][0]
-            except WindowError:
+            except (WindowError, TooManyOptions):
                 advance(1)
         for index, logits in zip(prompts, decider.logits(list(prompts.values()), advance), strict=True):
             found[index] = logits

@@ -150,10 +150,12 @@ class Course:
 
     def _check_start(self, start: Model) -> None:
         spec = start.weights.spec
-        if not spec.merged and spec.base.source != self.base.entry.source:
+        if not spec.merged and self.base.entry.source not in (spec.base.source, start.record.get("base")):
             raise InputError(
                 f"{start.name} was trained on {spec.base.source}, not on {self.base.entry.source}"
             )
+        if spec.head.kind == "slot":
+            raise InputError(f"{start.name} has a slot head, which cannot be trained further")
         if spec.merged:
             raise InputError(f"{start.name} is merged into its base; start from a model that has an adapter")
         if self.exact_layers not in (None, spec.layers):
@@ -188,7 +190,11 @@ class Course:
 
     def replay(self, stage: Stage, splits: Splits) -> list[Row]:
         is_used = stage.settings.replay and (self.uses_own_data or "replay" in stage.kept)
-        return self._sources(stage.settings.replay, splits) if is_used else []
+        return (
+            self._sources(stage.settings.replay, splits)
+            if is_used and stage.settings.objective == "decide"
+            else []
+        )
 
     def labelled_rows(self, stage: Stage, splits: Splits) -> list[Row]:
         settings, is_caption = stage.settings, stage.settings.objective == "caption"

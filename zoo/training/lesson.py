@@ -80,7 +80,9 @@ class Lesson:
             return
         changes = {
             **{"start": start.name, "ordinal_smoothing": settings.ordinal_smoothing},
-            **{"questions": fixed_questions(rows), "temperatures": {}, "image_temperatures": {}},
+            **{"questions": fixed_questions(rows), "image_temperatures": {}},
+            # An image stage may have no text rows to refit on, so it keeps its start's text temperatures.
+            "temperatures": learner.spec.temperatures if any(row.images for row in rows) else {},
         }
         for head in range(len(learner.heads)):
             learner.weights(head).with_spec(**changes).save(folder / str(head))

@@ -148,7 +148,7 @@ class Run:
     def scorer(self, number: int, head: int = 0) -> Scorer | None:
         weights, keys = self.after(number, head)[0], [lesson.step.key for lesson in self.lessons[number]]
         key = digest_of([keys, head]) if number >= 0 else self.first_weights
-        return weights and Scorer(weights, key, self.device, self.title)
+        return Scorer(weights, key, self.device, self.title) if weights else None
 
     def text_scores(self) -> dict[str, Any] | None:
         """Text metrics, with no temperature, before the first image stage and at the end: one can cost text skill."""

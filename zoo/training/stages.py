@@ -54,7 +54,7 @@ def resolve_recipe(name: str, registry: Registry, overrides: dict[str, Any]) -> 
     names = [table.pop("name") for table in tables]
     for stage_name in by_stage.keys() - set(names):
         raise unknown(f"stage of recipe {name!r}:", stage_name, set(names))
-    stages = []
+    stages: list[Stage] = []
     for stage_name, table in zip(names, tables, strict=True):
         own = by_stage.get(stage_name, {})
         table = _over(table, own)

@@ -76,7 +76,7 @@ def sweep(
         | {"vs_best": bootstrap.compare(standings, depth, best, 1)}
         for depth, own in scores.items()
     ]
-    result = {
+    result: dict[str, Any] = {
         **{
             "base": course.base.name,
             "depths": table,

@@ -35,7 +35,7 @@ class Source:
 
     def __init__(self, name: str, registry: Registry) -> None:
         self.name, self.registry, path = name, registry, Path(name)
-        is_package = name in registry.candidates or "@" in path.name or path.suffix == ".tar"
+        is_package = name in registry.candidates or "@" in path.name or path.suffix == ".tar" or "://" in name
         is_package = is_package or (path.is_dir() and not (path / "config.json").exists())
         self.file = path if not is_package and name not in registry.bases and path.is_file() else None
         self.base = None if is_package or self.file else NamedBase.find(name, registry)
@@ -53,10 +53,12 @@ class Source:
     def answers(self, rows: Sequence[Row], device: Device) -> list[Floats | None]:
         if self.file:
             return _from_file(self.file, rows)
-        if not self.base:
-            return self._replay(rows, device)
-        for_text = iter(Frozen(self.base.pinned, device).teach([row for row in rows if not row.images]))
-        return [None if row.images else next(for_text) for row in rows]
+        can_see = not self.base and self._model.weights.spec.vision is not None
+        readable = [row for row in rows if can_see or not row.images]
+        found = iter(
+            Frozen(self.base.pinned, device).teach(readable) if self.base else self._replay(readable, device)
+        )
+        return [next(found) if can_see or not row.images else None for row in rows]
 
     def _replay(self, rows: Sequence[Row], device: Device) -> list[Floats | None]:
         """A trained model's answers with no temperature, stored by option name."""
