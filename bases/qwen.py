@@ -69,8 +69,10 @@ class QwenTower(OwnTower):
 
         vision = config.vision_config
         defaults = {
-            **{"patch_size": vision.patch_size, "merge_size": vision.spatial_merge_size},
-            **{"image_mean": [0.5] * 3, "image_std": [0.5] * 3},
+            "patch_size": vision.patch_size,
+            "merge_size": vision.spatial_merge_size,
+            "image_mean": [0.5] * 3,
+            "image_std": [0.5] * 3,
             "size": {"shortest_edge": 65536, "longest_edge": 16777216},
         }
         prefix = self.base.prefix_of("patch_embed.proj.weight")

@@ -98,9 +98,11 @@ def test_a_new_winner_does_not_take_the_name_unasked(plan):
 
 
 def test_failing_arms_missed_bars_and_refused_rows_are_shown(cli, plan):
+    long = [row | {"state": "a " * 200} for row in toy_rows(1, seed=3)]
+    write_lines("study/test.jsonl", toy_rows(11, seed=1) + long)
     arms = [
         'nan = { base = "causal", set = { lr = 1e30 } }',
-        'short = { base = "causal", set = { window = 18 } }',
+        'short = { base = "causal", set = { window = 100 } }',
     ]
     result = cli("bakeoff", plan(arms, 'bars = { accuracy = ">= 1.01" }', seeds=[0]), "--json", code=1).json
     assert (result["verdict"], result["winner"], result["candidate"]) == ("none_eligible", None, None)

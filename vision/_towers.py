@@ -54,9 +54,11 @@ class TransformersEncoder(Encoder):
         if isinstance(size, dict):
             size = size.get("height") or size.get("shortest_edge")
         return {
-            **{"size": size or self.config.image_size, "patch": self.config.patch_size},
+            "size": size or self.config.image_size,
+            "patch": self.config.patch_size,
             "width": self.config.hidden_size,
-            **{"mean": stated.get("image_mean", [0.5] * 3), "std": stated.get("image_std", [0.5] * 3)},
+            "mean": stated.get("image_mean", [0.5] * 3),
+            "std": stated.get("image_std", [0.5] * 3),
             "resample": RESAMPLING.get(stated.get("resample", 2), "bilinear"),
         }
 
@@ -114,8 +116,11 @@ class TimmEncoder(Encoder):
         name, _, stated = self._facts()
         stated = {**model.pretrained_cfg, **stated}
         return {
-            **{"size": model.patch_embed.img_size[0], "patch": model.patch_embed.patch_size[0]},
-            **{"width": model.embed_dim, "mean": list(stated["mean"]), "std": list(stated["std"])},
+            "size": model.patch_embed.img_size[0],
+            "patch": model.patch_embed.patch_size[0],
+            "width": model.embed_dim,
+            "mean": list(stated["mean"]),
+            "std": list(stated["std"]),
             "resample": "bilinear" if "siglip" in name else stated["interpolation"],
         }
 
@@ -167,7 +172,9 @@ class OpenClipEncoder(TimmEncoder):
             raise InputError(f"{self.base.source} is not a vision transformer")
         self._check_layers(vision.layers)
         return {
-            **{"size": vision.image_size, "patch": vision.patch_size, "width": vision.width},
+            "size": vision.image_size,
+            "patch": vision.patch_size,
+            "width": vision.width,
             "mean": list(stated.get("mean", open_clip.OPENAI_DATASET_MEAN)),
             "std": list(stated.get("std", open_clip.OPENAI_DATASET_STD)),
             "resample": stated.get("interpolation", "bicubic"),

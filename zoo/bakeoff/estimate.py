@@ -53,7 +53,9 @@ def _cost(course: Course, counts: dict[str, int], tokens: float, device: Device)
         steps += settings.members * own_steps
     activations = token_budget(device) * activation_bytes(2.4 * linear / shape.width, size)
     return {
-        **{"rows": rows, "steps": steps, "parameters": int(parameters)},
+        "rows": rows,
+        "steps": steps,
+        "parameters": int(parameters),
         "seconds_a_run": flops / matmul_rate(device) / SHARE_OF_PEAK[device.is_gpu],
         "memory_bytes": int(parameters * size + activations + 2**30),
     }
@@ -88,13 +90,14 @@ def dry_run(plan: Plan, device: Device) -> dict[str, Any]:
             s for s in seeds if not (can_be_stored and Run(arm, plan.splits, s, device, name).is_done)
         ]
         arms[name] = {
-            **{"base": arm.base.name, "layers": arm.layers, "recipe": arm.recipe, "overrides": arm.overrides},
-            **{
-                "seeds": seeds,
-                "to_train": to_train,
-                **cost,
-                "seconds": cost["seconds_a_run"] * len(to_train),
-            },
+            "base": arm.base.name,
+            "layers": arm.layers,
+            "recipe": arm.recipe,
+            "overrides": arm.overrides,
+            "seeds": seeds,
+            "to_train": to_train,
+            **cost,
+            "seconds": cost["seconds_a_run"] * len(to_train),
         }
         if cost["memory_bytes"] > device.memory:
             warnings.append(f"{name} may not fit in the {device.memory / 2**30:.0f} GB of {device.name}.")
@@ -103,10 +106,15 @@ def dry_run(plan: Plan, device: Device) -> dict[str, Any]:
     if any(stage.settings.teacher for course in plan.courses.values() for stage in course.stages):
         warnings.append("The time does not include any labelling by a teacher.")
     return {
-        **{"name": plan.name, "dry_run": True, "device": device.name, "dtype": device.dtype},
+        "name": plan.name,
+        "dry_run": True,
+        "device": device.name,
+        "dtype": device.dtype,
         "rule": {**plan.entry.rule.model_dump(), "incumbent": plan.incumbent},
         "rule_sha256": digest_of(plan.commitment) if is_local else None,
-        **{"rows": counts, "overlap": plan.splits.overlap if is_local else {}, "arms": arms},
+        "rows": counts,
+        "overlap": plan.splits.overlap if is_local else {},
+        "arms": arms,
         "estimated_seconds": sum(arm["seconds"] for arm in arms.values()),
         "estimated_memory_bytes": max(arm.get("memory_bytes", 0) for arm in arms.values()),
         "warnings": warnings,

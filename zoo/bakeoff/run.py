@@ -72,17 +72,24 @@ def run_plan(plan: Plan, device: Device, replace: bool) -> dict[str, Any]:
     }
     missing = f" Missing, because they failed: {', '.join(failed)}." if failed else ""
     result: dict[str, Any] = {
-        **{"name": plan.name, "winner": decision.winner, "verdict": decision.verdict},
-        **{"summary": decision.reason + missing, "candidate": None, "packaged": None},
-        **{
-            "rule": plan.commitment["rule"],
-            **fixed,
-            "metric": metric_and_rules(rule)[0],
-            "rules": plan.rules,
-        },
-        **{"device": device.name, "dtype": device.dtype, "overlap": splits.overlap},
+        "name": plan.name,
+        "winner": decision.winner,
+        "verdict": decision.verdict,
+        "summary": decision.reason + missing,
+        "candidate": None,
+        "packaged": None,
+        "rule": plan.commitment["rule"],
+        **fixed,
+        "metric": metric_and_rules(rule)[0],
+        "rules": plan.rules,
+        "device": device.name,
+        "dtype": device.dtype,
+        "overlap": splits.overlap,
         "rows": {split: len(rows) for split, rows in splits.parts.items() if rows},
-        **{"arms": arms, "failed": failed, "baselines": _baselines(plan), "warnings": plan.warnings()},
+        "arms": arms,
+        "failed": failed,
+        "baselines": _baselines(plan),
+        "warnings": plan.warnings(),
     }
     if decision.winner and isinstance(plan.arms[decision.winner], Endpoint):
         result["warnings"].append(f"{decision.winner} is a URL, so no model was packaged as {plan.name}.")
@@ -144,14 +151,13 @@ def _arm_result(plan: Plan, arm: str, runs: list[Entrant]) -> dict[str, Any]:
         names = (*AVERAGED, *(runs[0].scores[split].keys() & {"decision_index"}))
         means[split] = {name: None if np.isnan(mean := standing.mean(name)) else mean for name in names}
     result: dict[str, Any] = {
-        **{
-            "base": spec and spec.base.name,
-            "layers": spec and spec.layers,
-            "recipe": course and course.recipe,
-        },
+        "base": spec and spec.base.name,
+        "layers": spec and spec.layers,
+        "recipe": course and course.recipe,
         "vision": spec and spec.vision and spec.vision.name,
         "overrides": plan.entry.arms[arm].set,
-        **{"mean": means, "runs": [run.result(f"{plan.name}.{arm}") for run in runs]},
+        "mean": means,
+        "runs": [run.result(f"{plan.name}.{arm}") for run in runs],
     }
     if "unseen" in means:
         test, unseen = means["test"], means["unseen"]

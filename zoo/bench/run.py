@@ -64,9 +64,16 @@ def bench(
             inference[workload] = _compare(jobs, [own[workload] for own in by_round], 2 * linear / rate)
     speedups = [own["speedup"] for own in inference.values() if own["speedup"]]
     return {
-        **{"base": course.base.name, "layers": course.layers, "device": chosen.name, "dtype": chosen.dtype},
-        **{"threads": torch.get_num_threads(), "matmul_gflops": rate / 1e9, "rounds": rounds},
-        **{"inference": inference, "training": training, "peer_absent": absent},
+        "base": course.base.name,
+        "layers": course.layers,
+        "device": chosen.name,
+        "dtype": chosen.dtype,
+        "threads": torch.get_num_threads(),
+        "matmul_gflops": rate / 1e9,
+        "rounds": rounds,
+        "inference": inference,
+        "training": training,
+        "peer_absent": absent,
         "speedup": geometric_mean(speedups) if speedups else None,
     }
 
@@ -113,8 +120,10 @@ def _compare(jobs: dict[str, Any], inputs: list[Any], seconds_a_token: float) ->
     seconds = interleaved({name: keeping(name) for name in jobs}, inputs)
     tokens = sum(reply.usage.input_tokens for reply in replies[SAME])
     result: dict[str, Any] = {
-        **{"tokens": tokens, "ms": {name: 1000 * median(own) for name, own in seconds.items()}},
-        **{"share_of_matmul": tokens * seconds_a_token / seconds[SAME][-1], "speedup": None},
+        "tokens": tokens,
+        "ms": {name: 1000 * median(own) for name, own in seconds.items()},
+        "share_of_matmul": tokens * seconds_a_token / seconds[SAME][-1],
+        "speedup": None,
     }
     if PEER in jobs:
         result["speedup"] = median(

@@ -35,15 +35,11 @@ def _show(result: dict[str, Any]) -> None:
         )
     )
     sides = list(next(iter(result["inference"].values()))["ms"])
-    rows = [
-        [name, own["tokens"], *(f"{own['ms'][side]:,.0f}" for side in sides)]
-        + [
-            number(own["speedup"], 2),
-            f"{own['share_of_matmul']:.0%}",
-            number(own.get("largest_difference"), 4),
-        ]
-        for name, own in result["inference"].items()
-    ]
+    rows = []
+    for name, own in result["inference"].items():
+        times = [f"{own['ms'][side]:,.0f}" for side in sides]
+        share, difference = f"{own['share_of_matmul']:.0%}", number(own.get("largest_difference"), 4)
+        rows.append([name, own["tokens"], *times, number(own["speedup"], 2), share, difference])
     print_table(
         ["inference, ms", "tokens", *sides, "peer / zoo", "of matmul rate", "answers differ by"], rows
     )

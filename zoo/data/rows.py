@@ -78,7 +78,10 @@ class Row:
             "variants": list(self.variants),
         }
         return {
-            **{"id": self.id, "family": self.family, "state": self.state, "question": self.question.dump()},
+            "id": self.id,
+            "family": self.family,
+            "state": self.state,
+            "question": self.question.dump(),
             **({} if self.kl_only else {"label": label}),
             **({} if self.weight == 1 else {"weight": self.weight}),
             **{key: value for key, value in optional.items() if value},

@@ -26,11 +26,17 @@ def from_portable(model: Portable, folder: Path, registry: Registry) -> Weights:
     shapes = Base(pinned.source, pinned.revision, pinned.options, shapes_only=True)
     torso = build_torso(base.plugin, shapes, model.layers, torch.float32)
     fields = {
-        **{"base": pinned, "layers": len(torso.layers), "final_norm": model.final_norm},
-        **{"merged": model.lora is None, "prompt": model.prompt, "head": model.head},
+        "base": pinned,
+        "layers": len(torso.layers),
+        "final_norm": model.final_norm,
+        "merged": model.lora is None,
+        "prompt": model.prompt,
+        "head": model.head,
         "vision": model.images and _vision(model.images, base, torso, folder, registry),
-        **{"ordinal_smoothing": model.ordinal_smoothing, "questions": model.questions},
-        **{"temperatures": model.temperatures, "image_temperatures": model.image_temperatures},
+        "ordinal_smoothing": model.ordinal_smoothing,
+        "questions": model.questions,
+        "temperatures": model.temperatures,
+        "image_temperatures": model.image_temperatures,
     }
     spec = validated(Spec, fields, str(folder))
     adapter = _adapter(model.lora, torso, folder / model.origins.get("lora", "")) if model.lora else None

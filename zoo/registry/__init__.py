@@ -23,8 +23,12 @@ from zoo.registry.schema import (
 
 REGISTRY_FORMAT = 1
 NOUNS = {
-    **{"bases": "base", "vision": "vision adapter", "recipes": "recipe"},
-    **{"datasets": "dataset", "bakeoffs": "bake-off", "candidates": "model"},
+    "bases": "base",
+    "vision": "vision adapter",
+    "recipes": "recipe",
+    "datasets": "dataset",
+    "bakeoffs": "bake-off",
+    "candidates": "model",
 }
 
 

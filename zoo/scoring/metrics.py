@@ -36,8 +36,10 @@ def _facts(prediction: Prediction) -> dict[str, float]:
     n, gold, levels = prediction.n, prediction.gold, np.arange(prediction.n)
     steps = max(n - 1, 1)
     facts = {
-        **{"chance": 1 / n, "random_error": np.abs(levels - gold).mean() / steps},
-        **{"middle_error": abs((n - 1) / 2 - gold) / steps, "is_yes": gold == 1},
+        "chance": 1 / n,
+        "random_error": np.abs(levels - gold).mean() / steps,
+        "middle_error": abs((n - 1) / 2 - gold) / steps,
+        "is_yes": gold == 1,
     }
     if prediction.probs is None:
         wrong = dict.fromkeys(("answered", "right", "sure_and_right", "in_band", "top", "yes", "rps"), 0.0)
@@ -45,8 +47,13 @@ def _facts(prediction: Prediction) -> dict[str, float]:
     probs, truth = np.asarray(prediction.probs, float), levels == gold
     right, in_band = probs.argmax() == gold, prediction.kind == "noul" and BAND[0] < probs[1] < BAND[1]
     return facts | {
-        **{"answered": 1.0, "right": right, "in_band": in_band, "sure_and_right": right and not in_band},
-        **{"top": probs.max(), "yes": probs[-1], "brier": ((probs - truth) ** 2).sum()},
+        "answered": 1.0,
+        "right": right,
+        "in_band": in_band,
+        "sure_and_right": right and not in_band,
+        "top": probs.max(),
+        "yes": probs[-1],
+        "brier": ((probs - truth) ** 2).sum(),
         "nll": -np.log(max(probs[gold], SMALLEST_PROBABILITY)),
         "error": abs(probs @ levels / probs.sum() - gold) / steps,
         "rps": ((probs.cumsum() - truth.cumsum())[:-1] ** 2).sum() / steps,

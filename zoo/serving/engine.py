@@ -32,8 +32,12 @@ class Engine:
         self._device, spec = self._decider.device, self._decider.spec
         self.name = found.name
         self.provenance = {
-            **{"model": found.reference, "sha256": found.digest, "window": spec.prompt.window},
-            **{"base": spec.base.source, "base_revision": spec.base.revision, "layers": spec.layers},
+            "model": found.reference,
+            "sha256": found.digest,
+            "window": spec.prompt.window,
+            "base": spec.base.source,
+            "base_revision": spec.base.revision,
+            "layers": spec.layers,
         }
 
     def __call__(self, state: Any, questions: dict[str, Any]) -> tuple[dict[str, Any], None]:

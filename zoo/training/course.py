@@ -149,8 +149,8 @@ class Course:
         return None if start in (None, FROM_BASE) else find_model(str(start), self.registry)
 
     def _check_start(self, start: Model) -> None:
-        spec = start.weights.spec
-        if not spec.merged and self.base.entry.source not in (spec.base.source, start.record.get("base")):
+        spec, copied_from = start.weights.spec, start.record.get("base", {}).get("source")
+        if not spec.merged and self.base.entry.source not in (spec.base.source, copied_from):
             raise InputError(
                 f"{start.name} was trained on {spec.base.source}, not on {self.base.entry.source}"
             )

@@ -81,15 +81,17 @@ def calibrate(
         else reference(found.name, digest)
     )
     return {
-        **{
-            "candidate": candidate,
-            "fitted_rows": len(fitted),
-            "checked_rows": len(checked),
-            "overlap": overlap,
-        },
-        **{"temperatures": new.temperatures, "image_temperatures": new.image_temperatures},
-        **{"previous_temperatures": old.temperatures, "previous_image_temperatures": old.image_temperatures},
-        **{"before": before, "after": after, "faults": faults},
+        "candidate": candidate,
+        "fitted_rows": len(fitted),
+        "checked_rows": len(checked),
+        "overlap": overlap,
+        "temperatures": new.temperatures,
+        "image_temperatures": new.image_temperatures,
+        "previous_temperatures": old.temperatures,
+        "previous_image_temperatures": old.image_temperatures,
+        "before": before,
+        "after": after,
+        "faults": faults,
     }
 
 
@@ -127,7 +129,10 @@ def soup(
         "candidate": give_name(
             name, digest, replace, f"a soup of {', '.join(member.name for member in members)}"
         ),
-        **{"members": [member.reference for member in members], "rank": rank, "dense": dense},
-        **{"head": "stack" if is_stacked else "average", "temperatures": scorer.weights.spec.temperatures},
+        "members": [member.reference for member in members],
+        "rank": rank,
+        "dense": dense,
+        "head": "stack" if is_stacked else "average",
+        "temperatures": scorer.weights.spec.temperatures,
         "faults": faults,
     }

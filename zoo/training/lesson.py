@@ -79,8 +79,10 @@ class Lesson:
             save_file(snapshot(learner.sight.projector or torch.nn.Identity()), folder / PROJECTOR)
             return
         changes = {
-            **{"start": start.name, "ordinal_smoothing": settings.ordinal_smoothing},
-            **{"questions": fixed_questions(rows), "image_temperatures": {}},
+            "start": start.name,
+            "ordinal_smoothing": settings.ordinal_smoothing,
+            "questions": fixed_questions(rows),
+            "image_temperatures": {},
             # An image stage may have no text rows to refit on, so it keeps its start's text temperatures.
             "temperatures": learner.spec.temperatures if any(row.images for row in rows) else {},
         }
@@ -101,12 +103,16 @@ class Lesson:
             steps = self._anchored(steps, learner)
         loop = Loop(learner, self.seed, learner.fit_to_memory(max(lengths)))
         return {
-            **{"rows": len(rows), "steps": len(steps), "too_long": skipped},
+            "rows": len(rows),
+            "steps": len(steps),
+            "too_long": skipped,
             "teacher_rows": sum(bool(row.teacher) for row in rows),
             "anchor_rows": len({id(draw.row) for step in steps for draw in step if draw.anchor is not None}),
             "parameters": learner.frozen_parameters,
             "trained_parameters": sum(parameter.numel() for parameter in loop.parameters),
-            **{"device": learner.device.name, "dtype": learner.device.dtype, "notice": learner.advice.notice},
+            "device": learner.device.name,
+            "dtype": learner.device.dtype,
+            "notice": learner.advice.notice,
             **loop.run(steps, folder, self.title),
         }
 

@@ -73,8 +73,13 @@ def train(
     return {
         "name": name,
         "candidate": give_name(name, digest, replace, f"{course.base.name}, recipe {recipe}, seed {seed}"),
-        **{"seed": seed, "reused": reused, "training": run.effort, "overlap": splits.overlap},
-        **{"temperatures": scorer.weights.spec.temperatures, "faults": faults},
-        **{"image_temperatures": scorer.weights.spec.image_temperatures, "text": run.text_scores()},
+        "seed": seed,
+        "reused": reused,
+        "training": run.effort,
+        "overlap": splits.overlap,
+        "temperatures": scorer.weights.spec.temperatures,
+        "faults": faults,
+        "image_temperatures": scorer.weights.spec.image_temperatures,
+        "text": run.text_scores(),
         **scores,
     }

@@ -77,13 +77,11 @@ def sweep(
         for depth, own in scores.items()
     ]
     result: dict[str, Any] = {
-        **{
-            "base": course.base.name,
-            "depths": table,
-            "best": int(best),
-            "reused": reused,
-            "training": run.effort,
-        },
+        "base": course.base.name,
+        "depths": table,
+        "best": int(best),
+        "reused": reused,
+        "training": run.effort,
         "recommended": next(row["layers"] for row in table if (row["vs_best"]["low"] or 0) <= 0),
         "plot": str(home() / "reports" / f"sweep-{run.key[:8]}" / "sweep.svg"),
     }

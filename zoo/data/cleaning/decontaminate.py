@@ -53,8 +53,13 @@ def decontaminate(
         )
     write_rows(out, [row for row, reason in zip(rows, reasons, strict=True) if not reason])
     report = {
-        **{"data": data, "against": list(against), "out": str(out), "report": str(report_path(out))},
-        **{"suite_rows": suite.rows, "blocked": blocked, "states_only": states_only},
+        "data": data,
+        "against": list(against),
+        "out": str(out),
+        "report": str(report_path(out)),
+        "suite_rows": suite.rows,
+        "blocked": blocked,
+        "states_only": states_only,
         **drop_counts([row.family for row in rows], reasons),
     }
     write_json(report_path(out), report)

@@ -100,8 +100,12 @@ def dedupe(data: str, against: Sequence[str], out: Path) -> dict[str, Any]:
     reasons = [next((bad[path] for path in line.images if path in bad), None) for line in lines]
     write_json_lines(out, (line.written for line, reason in zip(lines, reasons, strict=True) if not reason))
     report = {
-        **{"data": data, "against": list(against), "out": str(out), "report": str(report_path(out))},
-        **{"images": len(own_paths), "evaluation_images": len(their_paths)},
+        "data": data,
+        "against": list(against),
+        "out": str(out),
+        "report": str(report_path(out)),
+        "images": len(own_paths),
+        "evaluation_images": len(their_paths),
         **drop_counts([line.source for line in lines], reasons),
         "unreadable": {str(path): fault for path, fault in faults.items()},
         "pairs": [
