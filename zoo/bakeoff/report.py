@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from zoo.bakeoff.evidence import Evidence
 from zoo.files import home, replacing, write_json
 from zoo.markdown import number, table, text
 from zoo.progress import duration
@@ -164,7 +165,7 @@ def markdown(result: Result) -> str:
     return "\n\n".join(sections) + "\n"
 
 
-def write_report(result: Result) -> Path:
+def write_report(result: Result, evidence: Evidence | None = None) -> Path:
     path = home() / "reports" / f"{result['name']}-{result['rule_sha256'][:8]}" / "report.md"
     with replacing(path) as temporary:
         temporary.write_text(markdown(result), encoding="utf-8")

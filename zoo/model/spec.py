@@ -74,10 +74,17 @@ class Spec(Part):
     image_temperatures: dict[Kind, PositiveFloat] = {}
     questions: dict[str, dict[str, Any]] = {}
     """Asked when a request has none."""
+    thresholds: dict[str, float] = {}
+    """The top probability from which an answer can be trusted, by stored question; "*" is for any other."""
 
     def temperature(self, kind: Kind, has_images: bool) -> float:
         for_text = self.temperatures.get(kind, 1.0)
         return self.image_temperatures.get(kind, for_text) if has_images else for_text
+
+    def needs_review(self, name: str, top_probability: float) -> bool:
+        """With no threshold, nothing shows that an answer is safe, so every one needs review."""
+        threshold = self.thresholds.get(name, None if name in self.questions else self.thresholds.get("*"))
+        return threshold is None or not top_probability >= threshold
 
     @property
     def checkpoints(self) -> dict[str, Pinned]:
