@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from zoo.plugins import (
@@ -25,10 +27,14 @@ if TYPE_CHECKING:
 
     from zoo.plugins.batch import Batch, Ints
 
+TABLE = "embed_tokens_per_layer.weight"
+
 
 class GemmaTorso(Torso):
     causal = True
     packs = True
+    look_up: Callable[[Ints], torch.Tensor]
+    """Rows of the per-layer table. A function, so that copying a torso does not copy the table."""
 
     @property
     def start_ids(self) -> list[int]:
@@ -42,7 +48,8 @@ class GemmaTorso(Torso):
             ids[batch.image_tokens] = config.pad_token_id
         inputs = {"inputs_embeds": self.embed(batch), "position_ids": self.tensor(batch.positions)}
         if config.hidden_size_per_layer_input:
-            inputs["per_layer_inputs"] = self.model.get_per_layer_inputs(self.tensor(ids))
+            rows = self.look_up(ids).to(self.device, self.model.dtype).view(len(ids), len(self.layers), -1)
+            inputs["per_layer_inputs"] = rows * self.model.embed_tokens_per_layer.embed_scale.to(rows.dtype)
         return inputs
 
     def encode(self, batch: Batch, positions: Ints) -> torch.Tensor:
@@ -124,7 +131,7 @@ def zoo_truncate(base: Base, layers: int | None) -> Cut:
     config.layer_types = kinds
     kept = slice(layers * full.hidden_size_per_layer_input)
     slices = {
-        "embed_tokens_per_layer.weight": (slice(None), kept),
+        TABLE: (slice(None), kept),
         "per_layer_model_projection.weight": (kept,),
     }
     return Cut(config, depth, slices)
@@ -134,8 +141,21 @@ def zoo_truncate(base: Base, layers: int | None) -> Cut:
 def zoo_load(base: Base, cut: Cut, dtype: torch.dtype) -> Torso:
     from transformers import Gemma4TextModel
 
-    prefix = "" if base.shapes_only else base.prefix_of("embed_tokens.weight")
-    return GemmaTorso(load_model(Gemma4TextModel, base, cut, dtype, prefix), base)
+    if base.shapes_only:
+        return GemmaTorso(load_model(Gemma4TextModel, base, cut, dtype), base)
+    prefix, config = base.prefix_of("embed_tokens.weight"), copy.deepcopy(cut.config)
+    if not config.hidden_size_per_layer_input:
+        return GemmaTorso(load_model(Gemma4TextModel, base, cut, dtype, prefix), base)
+    # The per-layer table is half of the model and is only looked up. It stays mapped on disk; the model
+    # gets the few rows that it cannot be built without.
+    config.vocab_size_per_layer_input, columns = (config.pad_token_id or 0) + 1, cut.slices[TABLE][1]
+    slices = {**cut.slices, TABLE: (slice(config.vocab_size_per_layer_input), columns)}
+    torso = GemmaTorso(
+        load_model(Gemma4TextModel, base, Cut(config, cut.full_depth, slices), dtype, prefix), base
+    )
+    table = base.tensor(prefix + TABLE)[:, columns]
+    torso.look_up = lambda ids: table[ids]
+    return torso
 
 
 @hookimpl

@@ -86,7 +86,7 @@ def _check_extra() -> None:
             import_module(name)
     except ImportError as error:
         raise InputError(
-            f"serving needs `{error.name}`; install it with: pip install 'decider-zoo[serve]'"
+            f"serving needs `{error.name}`; install decider-zoo with its extra `serve`"
         ) from None
 
 
