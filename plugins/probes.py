@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +16,8 @@ from zoo.plugins.errors import InputError
 if TYPE_CHECKING:
     from zoo.plugins.torso import Torso
 
+TOLERANCE = 1e-3
+
 
 def use_tree_attention(model: Any) -> None:
     model.config._attn_implementation = attention.NAME
@@ -25,8 +29,30 @@ def _ids(torso: Torso, count: int) -> np.ndarray:
 
 
 def _close(first: torch.Tensor, second: torch.Tensor) -> bool:
-    tolerance = 1e-3 if first.dtype == torch.float32 else 5e-2
-    return bool((first - second).float().norm() <= tolerance * second.float().norm())
+    return bool((first - second).norm() <= TOLERANCE * second.norm())
+
+
+@contextmanager
+def in_fp32(model: Any) -> Iterator[None]:
+    """Compute in fp32, widening one module's weights at a time: bf16 rounding is as large as a subtle leak."""
+    narrow: dict[torch.nn.Module, list[tuple[torch.nn.Parameter, torch.Tensor]]] = {}
+
+    def widen(module: torch.nn.Module, _inputs: Any) -> None:
+        # A layer may read a child's weights without calling it, so the innermost modules go with their parent.
+        is_innermost = all(next(child.children(), None) is None for child in module.children())
+        narrow[module] = [(p, p.data) for p in module.parameters(is_innermost) if p.dtype == torch.bfloat16]
+        for parameter, values in narrow[module]:
+            parameter.data = values.float()
+
+    def restore(module: torch.nn.Module, _inputs: Any, _output: Any) -> None:
+        for parameter, values in narrow.pop(module):
+            parameter.data = values
+
+    with ExitStack() as hooks:
+        for module in model.modules() if model.dtype == torch.bfloat16 else ():
+            hooks.callback(module.register_forward_pre_hook(widen).remove)
+            hooks.callback(module.register_forward_hook(restore, always_call=True).remove)
+        yield
 
 
 @torch.no_grad()

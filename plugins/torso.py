@@ -36,10 +36,11 @@ class Torso:
         from zoo.plugins import probes
 
         self.model.to(device)
-        if not hasattr(self, "causal"):
-            self.causal = probes.is_causal(self)
-        if not hasattr(self, "packs"):
-            self.packs = probes.packs_exactly(self)
+        with probes.in_fp32(self.model):
+            if not hasattr(self, "causal"):
+                self.causal = probes.is_causal(self)
+            if not hasattr(self, "packs"):
+                self.packs = probes.packs_exactly(self)
         if self.packs:
             probes.use_tree_attention(self.model)
 

@@ -190,6 +190,8 @@ def test_the_default_plugin_packs_only_where_that_is_exact(tmp_path, model_type)
         expected = torch.cat([full(input_ids=torch.tensor(row)[None]).last_hidden_state[0] for row in rows])
     assert error(encode(torso, *map(Tree.plain, rows)), expected) < 1e-3
     assert (torso.packs, torso.causal) == (packs, name.endswith(("LMHeadModel", "CausalLM")))
+    half = load(folder, "llama", dtype=torch.bfloat16)
+    assert (half.packs, half.causal, half.model.dtype) == (torso.packs, torso.causal, torch.bfloat16)
     assert model_type != "roberta" or torso.window == 128
 
 
