@@ -14,6 +14,7 @@ from zoo.plugins import CheckError
 from zoo.progress import progress
 from zoo.training.learner import Learner
 from zoo.training.schedule import Draw
+from zoo.training.trackers import tracking
 
 SAVE_EVERY_SECONDS = 45
 PARTIAL = "partial.pt"
@@ -46,11 +47,15 @@ class Loop:
     def run(self, steps: Sequence[Sequence[Draw]], folder: Path, title: str) -> dict[str, Any]:
         self._resume(folder / PARTIAL)
         losses, saved = self.record["losses"], time.monotonic()
-        with progress(title, len(steps), len(losses)) as advance:
+        with tracking(title, folder.name) as log, progress(title, len(steps), len(losses)) as advance:
+            for number, loss in enumerate(losses, 1):
+                log(number, {"loss": loss})
             for number in range(len(losses), len(steps)):
                 started = time.monotonic()
                 losses.append(self.step(steps[number], number, len(steps)))
                 self.record["seconds"] += time.monotonic() - started
+                rate = self.optimiser.param_groups[0]["lr"]
+                log(number + 1, {"loss": losses[-1], "lr": rate, "tokens": self.record["tokens"]})
                 advance(note=f"loss {sum(losses[-20:]) / len(losses[-20:]):.3f}")
                 if time.monotonic() - saved > SAVE_EVERY_SECONDS:
                     self._save(folder / PARTIAL)
