@@ -4,9 +4,12 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+MARKUP = re.compile(r"[\\`*\[\]<>|&#~!$]|\b_|_\b|:(?=//)|(?<=www)\.")
+"""With what some renderers take for a formula, or turn into a link."""
+
 
 def text(value: Any) -> str:
-    return re.sub(r"[\\`*\[\]<>|&#~!]|\b_|_\b", lambda match: "\\" + match[0], " ".join(str(value).split()))
+    return MARKUP.sub(lambda match: "\\" + match[0], " ".join(str(value).split()))
 
 
 def number(value: float | None, digits: int = 3) -> str:

@@ -1,0 +1,122 @@
+"""Thresholds. In the simulations the true accuracy above any threshold is known, so misses can be counted."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from zoo.model.spec import Spec
+from zoo.plugins import InputError
+from zoo.scoring.predictions import Prediction
+from zoo.training.trust import RISK, fit_thresholds, outcomes, threshold_table
+
+TRIALS = 200
+MOST_MISSES = stats.binom.ppf(0.99, TRIALS, RISK)
+
+
+def answers(top, right, family="default", copies=1):
+    return [
+        Prediction(f"{i}.{copy}", "noul", 2, int(is_right), (1 - p, p), family, cluster=f"{family} {i}")
+        for i, (p, is_right) in enumerate(zip(top.tolist(), right.tolist(), strict=True))
+        for copy in range(copies)
+    ]
+
+
+def perfect(count, family="default", copies=1):
+    return answers(np.linspace(0.6, 0.99, count), np.ones(count, bool), family, copies)
+
+
+def simulate(fit, chance_right, count, copies=1):
+    """The threshold of each trial. Confidences are uniform from 0.5 to 1; copies of a row share its fate."""
+    rng, found = np.random.default_rng(0), []
+    for _ in range(TRIALS):
+        top = rng.uniform(0.5, 1, count)
+        found.append(fit(answers(top, rng.random(count) < chance_right(top), copies=copies)))
+    return [max(threshold, 0.5) for threshold in found if threshold is not None]
+
+
+def ours(predictions):
+    return fit_thresholds(predictions, 0.9)["overall"]["threshold"]
+
+
+def naive(predictions):
+    """The lowest threshold at which the sample itself is 90% right."""
+    top, right = outcomes(predictions)
+    order = np.argsort(-top)
+    enough = np.flatnonzero(right[order].cumsum() >= 0.9 * np.arange(1, len(top) + 1))
+    return top[order][enough[-1]] if len(enough) else None
+
+
+def test_a_calibrated_model_gets_a_useful_threshold_that_holds_and_the_naive_one_does_not():
+    """Above t the true accuracy is (1 + t) / 2, which reaches 90% at 0.8."""
+    safe, control = (np.array(simulate(fit, lambda top: top, 800)) for fit in (ours, naive))
+    assert (safe < 0.8).sum() <= MOST_MISSES < TRIALS / 3 < (control < 0.8).sum()
+    assert len(safe) > TRIALS / 3  # refusing every time would hold too
+
+
+def just_short(top):
+    """The hardest case for a search: every threshold falls short by a hair, so any that is given is a miss."""
+    return 0.899
+
+
+def test_the_search_over_thresholds_is_paid_for():
+    def uncorrected(predictions):
+        top, right = outcomes(predictions)
+        hits = right[np.argsort(-top)].cumsum()
+        return 0.5 if (stats.binom.sf(hits - 1, np.arange(1, len(top) + 1), 0.9) <= RISK).any() else None
+
+    assert len(simulate(ours, just_short, 400)) <= MOST_MISSES < len(simulate(uncorrected, just_short, 400))
+
+
+def test_rows_of_a_cluster_count_once():
+    def unclustered(predictions):
+        return ours([replace(own, cluster=None) for own in predictions])
+
+    misses, control = (len(simulate(fit, just_short, 40, copies=5)) for fit in (ours, unclustered))
+    assert misses <= MOST_MISSES < control
+
+
+def test_the_fewest_rows_that_show_95_percent():
+    enough = fit_thresholds(perfect(59), 0.95)["overall"]
+    assert enough["sentence"] == "handles 100% of rows at 95% or better"
+    assert enough["bound"] == pytest.approx(RISK ** (1 / 59))
+    few = fit_thresholds(perfect(58, copies=3), 0.95)["overall"]
+    assert (few["threshold"], few["share"], few["rows"], few["clusters"]) == (None, 0, 174, 58)
+    assert "needs review" in few["sentence"] and "at least 59" in few["sentence"]
+
+
+def test_ties_and_refusals_are_never_half_handled():
+    rows = answers(np.repeat([0.99, 0.7], [300, 100]), np.arange(400) < 310)
+    rows += [Prediction(f"long {i}", "noul", 2, 0, None) for i in range(22)]
+    fit = fit_thresholds(rows, 0.95)["overall"]
+    assert 0.7 < fit["threshold"] <= 0.99 and fit["share"] == 300 / 422
+    assert fit["sentence"] == "handles 71% of rows at 95% or better"
+    assert fit_thresholds(rows[::-1], 0.95)["overall"] == fit
+
+
+def test_one_large_wrong_cluster_does_not_hide():
+    wrong = answers(np.array([0.999]), np.array([False]), "other", copies=100)
+    assert fit_thresholds(perfect(300) + wrong, 0.95)["overall"]["threshold"] is None
+
+
+def test_each_stored_question_gets_its_own_threshold_or_none():
+    rows = perfect(80) + perfect(80, "intent") + perfect(80, "mixed") + perfect(9, "rare")
+    trust = json.loads(json.dumps(fit_thresholds(rows, 0.95), allow_nan=False))
+    stored = ["decision", "intent", "mixed", "mixed_2", "rare"]
+    assert list(threshold_table(trust, stored)) == ["decision", "intent"]
+    assert threshold_table(trust, []) == {"*": trust["overall"]["threshold"]}
+
+
+def test_without_a_threshold_an_answer_needs_review():
+    spec = Spec.model_construct(questions={"intent": {}, "rare": {}}, thresholds={"intent": 0.8, "*": 0.9})
+    assert [spec.needs_review("intent", top) for top in (0.79, 0.8, float("nan"))] == [True, False, True]
+    assert [spec.needs_review("other", top) for top in (0.85, 0.95)] == [True, False]
+    assert spec.needs_review("rare", 1.0) and Spec.model_construct().needs_review("any", 1.0)
+
+
+@pytest.mark.parametrize("accuracy", [0, 1, 95, float("nan")])
+def test_an_accuracy_must_be_a_share(accuracy):
+    with pytest.raises(InputError, match="between 0 and 1"):
+        fit_thresholds(perfect(5), accuracy)
