@@ -17,6 +17,17 @@ def home(tmp_path, monkeypatch):
     return tmp_path / "home"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def cpu_without_bf16():
+    """`auto` then means fp32 on any CPU, so tolerances hold everywhere. Tests of bf16 ask for it."""
+    import torch
+
+    found = {**torch.cpu.get_capabilities(), "avx512_bf16": False, "amx_bf16": False}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cpu, "get_capabilities", lambda: found)
+        yield
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """`checkpoint("gemma")` is the folder of that family's tiny checkpoint. Do not change its files."""

@@ -5,10 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 from support import QUESTIONS, probabilities
 
 import zoo
 from zoo.data.questions import Question
+from zoo.hardware import choose_device
 from zoo.model.answers import answer
 from zoo.model.layouts import Asked
 
@@ -167,3 +169,15 @@ def test_bf16_stays_near_fp32(load, trained):
         probabilities(load("llama").decide(STATE)), abs=0.05
     )
     assert half.decide(STATE) != load("llama").decide(STATE)
+
+
+@pytest.mark.parametrize(
+    ("flag", "dtype"), [("avx512_bf16", "bf16"), ("amx_bf16", "bf16"), ("avx512_vnni", "fp32")]
+)
+def test_precision_follows_the_hardware_unless_asked(monkeypatch, flag, dtype):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {flag: True})
+    assert [choose_device("cpu", asked).dtype for asked in ("auto", "fp32", "bf16")] == [
+        dtype,
+        "fp32",
+        "bf16",
+    ]

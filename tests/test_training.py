@@ -11,8 +11,15 @@ import torch
 from support import QUESTIONS, probabilities, read_lines, toy_rows, write_lines
 
 import zoo
+from zoo.data.rows import parse_row
+from zoo.hardware import choose_device
 from zoo.packages.loading import find_model
+from zoo.registry import read_registry
+from zoo.registry.bases import NamedBase
+from zoo.registry.recipes import Settings
 from zoo.training import loop
+from zoo.training.schedule import draw
+from zoo.training.student import Student
 
 QUICK = {"max_steps": 4, "rows_per_step": 4}
 
@@ -162,14 +169,6 @@ def test_an_interrupted_run_resumes_to_the_same_bits(checkpoint, data, monkeypat
     ("family", "layers"), [("llama", 2), ("qwen", 4), ("gemma", 17), ("bert", 2), ("t5", 2)]
 )
 def test_checkpointing_recomputes_the_same_gradients(checkpoint, family, layers):
-    from zoo.data.rows import parse_row
-    from zoo.hardware import choose_device
-    from zoo.registry import read_registry
-    from zoo.registry.bases import NamedBase
-    from zoo.registry.recipes import Settings
-    from zoo.training.schedule import draw
-    from zoo.training.student import Student
-
     base, results = NamedBase.find(str(checkpoint(family)), read_registry()).pinned, []
     for checkpointing in (None, True):
         torch.manual_seed(0)
@@ -232,3 +231,22 @@ def test_bad_arguments_exit_2(cli, checkpoint, data, arguments, message):
         "train", "--base", checkpoint("llama"), "--data", data, "--name", "m", "--json", *arguments, code=2
     )
     assert message in outcome.err and outcome.out == ""
+
+
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_the_fused_update_has_the_values_and_gradients_of_peft_s_own(checkpoint, family):
+    student = Student(
+        NamedBase.find(str(checkpoint(family)), read_registry()).pinned, 1, Settings(), choose_device("cpu")
+    )
+    layer = student.torso.model.get_submodule(next(iter(student.weights().adapter.factors)))
+    layer.lora_B.default.weight.data.normal_()
+    inputs = torch.randn(2, 5, 32, requires_grad=True)
+    leaves = [inputs, layer.lora_A.default.weight, layer.lora_B.default.weight]
+    fused, plain = layer(inputs), type(layer).forward(layer, inputs)
+    assert torch.allclose(fused, plain, atol=1e-4) and not torch.allclose(
+        fused, layer.base_layer(inputs), atol=0.1
+    )
+    for ours, theirs in zip(
+        *(torch.autograd.grad(out.square().sum(), leaves) for out in (fused, plain)), strict=True
+    ):
+        assert torch.allclose(ours, theirs, rtol=1e-3, atol=1e-2)

@@ -1,6 +1,7 @@
 """A LoRA adapter as plain tensors, in PEFT's file layout."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -27,10 +28,19 @@ def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or is_transposed(module)
 
 
-def _add_update(
-    down: torch.Tensor, up: torch.Tensor, _: nn.Module, inputs: tuple[torch.Tensor, ...], output: torch.Tensor
+def adapted(
+    linear: Callable[[torch.Tensor], torch.Tensor],
+    down: torch.Tensor,
+    up: torch.Tensor,
+    scale: float,
+    dropout: Callable[[torch.Tensor], torch.Tensor],
+    inputs: torch.Tensor,
 ) -> torch.Tensor:
-    return output + inputs[0] @ down.T @ up.T
+    """A linear layer plus its update. The product adds itself to the output, which spares three passes over it."""
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    output = linear(rows)
+    narrow = nn.functional.linear(dropout(rows), down)
+    return output.addmm_(narrow, up.T.to(output.dtype), alpha=scale).view(*inputs.shape[:-1], -1)
 
 
 @dataclass(frozen=True)
@@ -70,8 +80,8 @@ class Adapter:
         """Add the update to each module's output, and leave its weight alone, for other models to share."""
         for name, module in self.modules(model).items():
             weight, (down, up) = module.get_parameter("weight"), self.factors[name]
-            factors = down.to(weight), (self.alpha / self.rank * up).to(weight)
-            module.register_forward_hook(partial(_add_update, *factors))
+            update = down.to(weight), up.to(weight), self.alpha / self.rank, nn.Identity()
+            module.forward = partial(adapted, module.forward, *update)
 
     def tensors(self) -> Tensors:
         return {

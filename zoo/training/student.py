@@ -1,11 +1,12 @@
 """The model while it trains: a frozen torso, a LoRA adapter through peft, and one head or several."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import nn
 
-from zoo.model.adapter import PREFIX, Adapter, is_linear, is_transposed
+from zoo.model.adapter import PREFIX, Adapter, adapted, is_linear, is_transposed
 from zoo.model.heads import HEADS, SideBySide
 from zoo.model.network import read_states
 from zoo.model.prompts import Prompt, Prompter
@@ -100,7 +101,6 @@ class Student(Learner):
         for name in targets:
             layer = model.get_submodule(name)
             layer.lora_dropout.train()
-            layer.cast_input_dtype_enabled = False  # autocast does this without an fp32 copy
             for letter in "AB":
                 key, weight = (
                     f"{PREFIX}{name}.lora_{letter}.weight",
@@ -108,6 +108,12 @@ class Student(Learner):
                 )
                 weight.data = stored.get(key, weight.data).to(self.device.name, torch.float32, copy=True)
                 self.factors[key] = weight.requires_grad_()
+            down, up, dropout = (
+                layer.lora_A.default.weight,
+                layer.lora_B.default.weight,
+                layer.lora_dropout.default,
+            )
+            layer.forward = partial(adapted, layer.base_layer, down, up, layer.scaling["default"], dropout)
 
     def groups(self) -> list[Group]:
         head_lr, head = self.settings.head_lr or self.lr, list(self.heads.parameters())
