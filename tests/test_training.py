@@ -240,7 +240,7 @@ def test_the_fused_update_has_the_values_and_gradients_of_peft_s_own(checkpoint,
     )
     layer = student.torso.model.get_submodule(next(iter(student.weights().adapter.factors)))
     layer.lora_B.default.weight.data.normal_()
-    inputs = torch.randn(2, 5, 32, requires_grad=True)
+    inputs = torch.randn(2, 5, layer.in_features, requires_grad=True)
     leaves = [inputs, layer.lora_A.default.weight, layer.lora_B.default.weight]
     fused, plain = layer(inputs), type(layer).forward(layer, inputs)
     assert torch.allclose(fused, plain, atol=1e-4) and not torch.allclose(
