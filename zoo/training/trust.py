@@ -81,8 +81,11 @@ def _fit(predictions: Sequence[Prediction], accuracy: float) -> dict[str, Any]:
             share = 100 * int(handled.sum()) // len(handled)
             words = f"{share}%" if share else "under 1%"
             return {
-                **{"threshold": threshold, "share": float(handled.mean()), "bound": bound},
-                **{"observed": observed, **sizes},
+                "threshold": threshold,
+                "share": float(handled.mean()),
+                "bound": bound,
+                "observed": observed,
+                **sizes,
                 "sentence": f"handles {words} of rows at {_percent(accuracy)} or better",
             }
     cause = (
@@ -108,7 +111,8 @@ def fit_thresholds(predictions: Sequence[Prediction], accuracy: float = DEFAULT_
     """
     check_accuracy(accuracy)
     return {
-        **{"accuracy": accuracy, "confidence": 1 - RISK},
+        "accuracy": accuracy,
+        "confidence": 1 - RISK,
         "questions": {family: _fit(own, accuracy) for family, own in by_family(predictions).items()},
         "overall": _fit(predictions, accuracy),
     }

@@ -1,0 +1,159 @@
+"""What a bake-off found, in sentences."""
+
+import math
+
+from zoo.bakeoff.report.reading import (
+    Result,
+    featured,
+    merit,
+    ranked,
+    shown_split,
+    split_name,
+    typical_scores,
+)
+from zoo.data.rows import DEFAULT_FAMILY
+from zoo.markdown import number
+
+MAX_NAMED = 4
+"""Questions that get a sentence each. The report's tables hold them all."""
+
+
+def _winning_baseline(result: Result) -> list[str]:
+    metric, (leader, arm) = result["metric"], ranked(result)[0]
+    scores = {name: own["selection"] for name, own in result["baselines"].items()}
+    best = arm["mean"]["selection"]
+    winners = [name for name, own in scores.items() if merit(result, own) >= merit(result, best) > -math.inf]
+    found = []
+    for name in sorted(winners, key=lambda name: -merit(result, scores[name])):
+        figures = f"{metric} {number(scores[name][metric])}, against {number(best[metric])} for {leader}"
+        lesson = ": on these rows the models have learned nothing useful" if name == "commonest" else ""
+        found.append(f"No arm beats the {name} baseline ({figures}){lesson}.")
+    return found
+
+
+def headline(result: Result) -> list[str]:
+    """The verdict, after any baseline that wins."""
+    summary = result["summary"]
+    is_open = result["verdict"] == "inconclusive" and len(result["arms"]) > 1
+    if is_open and "no clear winner" not in summary.lower():
+        summary = f"There is no clear winner: {summary}"
+    return [*_winning_baseline(result), summary]
+
+
+def learned_nothing(own: Result, commonest: Result) -> bool:
+    """Whether a question's accuracy is within noise of the commonest answer's.
+
+    Noise is one standard error. It is wider if the probabilities are no better either, since a commonest
+    answer that is counted on other rows can itself be unlucky.
+    """
+    floor = commonest["accuracy"]
+    errors = 2.5 if own["nll"] >= 0.98 * commonest["nll"] else 1
+    return own["accuracy"] - floor <= errors * math.sqrt(floor * (1 - floor) / own["n"]) + 1e-9
+
+
+def unlearned(result: Result) -> dict[str, tuple[Result, Result]]:
+    """The families on which the featured arm learned nothing, with its scores and the commonest answer's."""
+    floors = (result["baselines"].get("commonest", {}).get(shown_split(result)) or {}).get("by_family", {})
+    return {
+        family: (own, floors[family])
+        for family, own in typical_scores(result, featured(result))["by_family"].items()
+        if family in floors and learned_nothing(own, floors[family])
+    }
+
+
+def alarms(result: Result) -> list[str]:
+    arm, families = featured(result), unlearned(result)
+    if len(families) > MAX_NAMED:
+        names = ", ".join(list(families)[:MAX_NAMED])
+        return [
+            f"On {len(families)} questions ({names} and more), {arm} has learned nothing that their rows can "
+            "show: always giving the commonest answer does about as well."
+        ]
+    return [
+        ("" if family == DEFAULT_FAMILY else f"On {family}, ")
+        + f"{arm} has learned nothing that {own['n']:,} {split_name(result)} rows can show: it is right on "
+        f"{own['accuracy']:.0%}, and always giving the commonest answer is right on {floor['accuracy']:.0%}."
+        for family, (own, floor) in families.items()
+    ]
+
+
+def _trust(result: Result) -> list[str]:
+    if not (trust := result.get("trust")):
+        return []
+    fits = trust["questions"]
+    if len(fits) > MAX_NAMED or list(fits) == [DEFAULT_FAMILY]:
+        fits = {"all rows together": trust["overall"]}
+    return [f"Trust, {name}: {fit['sentence']}." for name, fit in fits.items()]
+
+
+def image_findings(scores: Result, text_scores: Result | None = None) -> list[str]:
+    found = []
+    if "blind_confidence" in scores:
+        figures = (
+            f"{key.replace('_', ' ')} {number(scores[key])}" for key in ("group_accuracy", "blind_confidence")
+        )
+        found.append(f"With images: {', '.join(figures)}.")
+    for name in ("naturalbench", "pope"):
+        if name in scores:
+            found.append(
+                f"{name}: " + ", ".join(f"{key} {number(value)}" for key, value in scores[name].items())
+            )
+    if text_scores and text_scores["n"]:
+        before, after = (number(text_scores[when]["accuracy"]) for when in ("before", "after"))
+        found.append(
+            f"Text accuracy on {text_scores['n']} rows: {before} before the image stage, {after} after."
+        )
+    elif text_scores:
+        found.append(
+            "What the image stage cost on text is unknown: the data and `replay` hold no spare text rows."
+        )
+    return found
+
+
+def _about_arm(result: Result, name: str, arm: Result) -> list[str]:
+    split, run = shown_split(result), arm["runs"][0]
+    found = [
+        f"{name} missed the bar {metric} {bar['bar']}, with {number(bar['value'])}."
+        for metric, bar in arm["bars"].items()
+        if not bar["met"]
+    ]
+    if refused := 1 - arm["mean"][split]["coverage"]:
+        rows = f"{refused:.1%} of {split_name(result)} rows"
+        found.append(f"{rows} were refused by {name}, as too long, and count as wrong.")
+    found += [f"{name}, first run: {line}" for line in image_findings(run[split], run.get("text"))]
+    if "unseen_drop" in arm:
+        held_out, unseen = (number(arm["mean"][own]["accuracy"]) for own in (split, "unseen"))
+        found.append(
+            f"{name}: accuracy goes from {held_out} on {split_name(result)} rows to {unseen} on unseen families."
+        )
+    return found
+
+
+def details(result: Result) -> list[str]:
+    found = [*_trust(result), *(f"{arm} failed: {cause}" for arm, cause in result["failed"].items())]
+    leader = featured(result)
+    best = result["arms"][leader]["mean"]["selection"]
+    for name, scores in result["baselines"].items():
+        own = scores["selection"]
+        if own["accuracy"] > best["accuracy"] and merit(result, own) < merit(result, best):
+            found.append(
+                f"The {name} baseline is right more often than {leader} ({own['accuracy']:.1%} against "
+                f"{best['accuracy']:.1%} of selection rows), though it is worse on {result['metric']}."
+            )
+    found += [line for name, arm in ranked(result) for line in _about_arm(result, name, arm)]
+    found += [
+        f"{n} {split} rows overlapped with earlier rows, and were left out."
+        for split, n in result["overlap"].items()
+    ]
+    if run := result["packaged"]:
+        if run.get("test"):
+            seed = "" if run["seed"] is None else f" (seed {run['seed']}, the median)"
+            scores = ", ".join(f"{key} {number(run['test'][key])}" for key in ("accuracy", "nll", "ece"))
+            found.append(f"The packaged model{seed} scores {scores} on test rows.")
+        found += run["faults"]
+    return [*found, *result["warnings"], f"{result['rule_statement']} SHA-256 {result['rule_sha256'][:16]}."]
+
+
+def findings(result: Result) -> list[str]:
+    """What a reader must know besides the leaderboard, the most important first."""
+    return [*headline(result), *alarms(result), *details(result)]
