@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -165,6 +166,12 @@ def test_options_are_matched_by_name_and_questions_told_apart_within_a_family():
     ]
 
 
+def test_one_bad_question_does_not_fill_the_worst_mistakes():
+    rows = ticket_rows()
+    worst = answers.worst_mistakes(list(zip(rows, guesses(rows, 1.0), strict=True)))
+    assert Counter(own.where.split(" · ")[0] for own in worst) == dict.fromkeys(QUESTIONS, 3)
+
+
 def test_a_report_needs_no_torch():
     code = (
         "import sys, zoo.bakeoff.report.sections, zoo.bakeoff.report.render; sys.exit('torch' in sys.modules)"
@@ -198,11 +205,11 @@ def test_the_page_in_a_browser(browser):
     assert (requests, complaints, page.title()) == ([address], [], "Bake-off tickets")
     assert page.locator("script, img, u, link, iframe").count() == 0
     assert MARKUP in page.locator("blockquote").first.inner_text()
-    assert page.get_by_role("columnheader", name="<i>a</i>").is_visible()
+    assert page.get_by_role("rowheader", name="A: <i>a</i>").is_visible()
     assert page.locator(".alarm").inner_text().startswith("On urgent")
     charts = {name: page.locator(f"#{name} svg").count() for name in ("leaderboard", "when-to-trust-it")}
     charts |= {name: page.locator(f"#{name} svg").count() for name in ("calibration", "training")}
-    assert charts == {"leaderboard": 2, "when-to-trust-it": 5, "calibration": 6, "training": 2}
+    assert charts == {"leaderboard": 3, "when-to-trust-it": 5, "calibration": 6, "training": 2}
     for width in (1366, 360):
         page.set_viewport_size({"width": width, "height": 740})
         assert page.evaluate("document.documentElement.scrollWidth") <= width

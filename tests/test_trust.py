@@ -79,12 +79,12 @@ def test_rows_of_a_cluster_count_once():
 
 
 def test_the_fewest_rows_that_show_95_percent():
-    enough = fit_thresholds(perfect(59), 0.95)["overall"]
-    assert enough["sentence"] == "handles 100% of rows at 95% or better"
-    assert enough["bound"] == pytest.approx(RISK ** (1 / 59))
-    few = fit_thresholds(perfect(58, copies=3), 0.95)["overall"]
-    assert (few["threshold"], few["share"], few["rows"], few["clusters"]) == (None, 0, 174, 58)
-    assert "needs review" in few["sentence"] and "at least 59" in few["sentence"]
+    enough = fit_thresholds(perfect(60), 0.95)["overall"]
+    assert enough["sentence"] == "handles 98% of rows at 95% or better"
+    assert enough["bound"] == pytest.approx(RISK ** (1 / 59)) and enough["threshold"] > 0.6
+    few = fit_thresholds(perfect(59, copies=3), 0.95)["overall"]
+    assert (few["threshold"], few["share"], few["rows"], few["clusters"]) == (None, 0, 177, 59)
+    assert "needs review" in few["sentence"] and "at least 60" in few["sentence"]
 
 
 def test_ties_and_refusals_are_never_half_handled():

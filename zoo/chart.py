@@ -23,6 +23,7 @@ class Axis:
     high: float = 1.0
     is_share: bool = False
     is_count: bool = False
+    has_ticks: bool = True
 
     @classmethod
     def around(cls, title: str, values: Sequence[float], from_zero: bool = False) -> "Axis":
@@ -33,6 +34,8 @@ class Axis:
     @property
     def ticks(self) -> list[tuple[float, str]]:
         """At most six round values, each with its label."""
+        if not self.has_ticks:
+            return []
         least = max((self.high - self.low) / 5, 1 if self.is_count else 0)
         power = 10.0 ** math.floor(math.log10(least))
         step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least * (1 - 1e-9))

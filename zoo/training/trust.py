@@ -57,8 +57,11 @@ def _fewest(accuracy: float, risk: float) -> int:
 
 
 def _counts(clusters: int, accuracy: float) -> list[int]:
-    """How many clusters each candidate lets through, the most first. None is too small ever to pass."""
-    counts = range(clusters, 0, -max(SMALLEST_STEP, math.ceil(clusters / MAX_CANDIDATES)))
+    """How many clusters each candidate lets through, the most first. None is too small ever to pass.
+
+    The least sure is always held back, so that an answer less sure than any that was seen needs review.
+    """
+    counts = range(clusters - 1, 0, -max(SMALLEST_STEP, math.ceil(clusters / MAX_CANDIDATES)))
     return [count for tried, count in enumerate(counts, 1) if count >= _fewest(accuracy, RISK / tried)]
 
 
@@ -69,10 +72,10 @@ def _percent(share: float) -> str:
 def _fit(predictions: Sequence[Prediction], accuracy: float) -> dict[str, Any]:
     top, right = outcomes(predictions)
     picked = _one_a_cluster(predictions)
-    ranked, counts = [*np.sort(top[picked])[::-1], 0.0], _counts(len(picked), accuracy)
+    ranked, counts = np.sort(top[picked])[::-1], _counts(len(picked), accuracy)
     sizes = {"rows": len(predictions), "clusters": len(picked)}
     for count in counts:
-        threshold = math.nextafter(ranked[count], math.inf) if ranked[count] else math.ulp(1.0)
+        threshold = math.nextafter(ranked[count], math.inf)
         handled = top >= threshold
         tried, hits = handled[picked].sum(), (handled & right)[picked].sum()
         bound = float(betaincinv(hits, tried - hits + 1, RISK / len(counts))) if hits else 0.0
@@ -91,7 +94,7 @@ def _fit(predictions: Sequence[Prediction], accuracy: float) -> dict[str, Any]:
     cause = (
         f"no threshold is shown to reach {_percent(accuracy)} on {len(predictions):,} held-out rows"
         if counts
-        else f"showing {_percent(accuracy)} takes at least {_fewest(accuracy, RISK):,} independent "
+        else f"showing {_percent(accuracy)} takes at least {_fewest(accuracy, RISK) + 1:,} independent "
         f"held-out rows, and there are {len(picked):,}"
     )
     nothing = {"threshold": None, "share": 0.0, "bound": None, "observed": None}

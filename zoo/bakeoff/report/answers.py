@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Sequence
+from string import ascii_uppercase
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from zoo.scoring.predictions import Prediction
 
 Answers = Sequence[tuple[Row, Prediction]]
 MAX_QUESTIONS, MAX_CONFUSED, MAX_MATRIX, MAX_PAIRS, MAX_MISTAKES = 40, 12, 6, 8, 12
+MATRIX_LETTERS = 26
+"""What fits across a card. Longer names give way to letters."""
 STATE_LENGTH, QUESTION_LENGTH, LABEL_LENGTH = 600, 200, 60
 
 
@@ -82,10 +85,14 @@ def _confusions(title: str, answers: Answers) -> Confusions:
     )
     names = [quoted(name, LABEL_LENGTH) for name in options]
     if len(names) <= MAX_MATRIX:
+        columns = names
+        if sum(max(len(name), 4) for name in names) > MATRIX_LETTERS:
+            columns = list(ascii_uppercase[: len(names)])
+            names = [f"{letter}: {name}" for letter, name in zip(columns, names, strict=True)]
         rows = [
             [name, *(counts[truth, said] for said in range(len(names)))] for truth, name in enumerate(names)
         ]
-        return Confusions(title, Table(["label", *names], rows), True)
+        return Confusions(title, Table(["label", *columns], rows), True)
     wrong = [[names[truth], names[said], n] for (truth, said), n in counts.most_common() if truth != said]
     return Confusions(title, Table(["label", "answer", "rows"], wrong[:MAX_PAIRS]), False)
 
@@ -102,12 +109,19 @@ def confusions(answers: Answers) -> list[Confusions]:
 
 
 def worst_mistakes(answers: Answers) -> list[Mistake]:
-    """Wrong answers, the surest first."""
+    """Wrong answers, the surest first. Families take turns, or one bad question would fill the list."""
     wrong = [
         (max(own.probs), row, said)
         for row, own in answers
         if own.probs and (said := _said(own)) is not None and said != row.gold
     ]
+    wrong.sort(key=lambda item: -item[0])
+    seen: Counter[str] = Counter()
+    turns = []
+    for _, row, _ in wrong:
+        seen[row.family] += 1
+        turns.append(seen[row.family])
+    chosen = sorted(sorted(range(len(wrong)), key=turns.__getitem__)[:MAX_MISTAKES])
     return [
         Mistake(
             where=" · ".join(quoted(part, LABEL_LENGTH) for part in (row.family, row.id) if part),
@@ -117,5 +131,5 @@ def worst_mistakes(answers: Answers) -> list[Mistake]:
             probability=percent(top),
             truth=_label(row, row.gold),
         )
-        for top, row, said in sorted(wrong, key=lambda item: -item[0])[:MAX_MISTAKES]
+        for top, row, said in (wrong[index] for index in chosen)
     ]

@@ -1,12 +1,13 @@
 """The report's charts."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from zoo.bakeoff.report.blocks import Figure
 from zoo.bakeoff.report.reading import Result, ranked
-from zoo.bakeoff.report.tables import KIND_NAMES
+from zoo.bakeoff.report.tables import KIND_NAMES, interval
 from zoo.chart import GREY, GRID, Axis, Chart, Point, colour
 from zoo.scoring.metrics import BAND, BINS, HIGHER_IS_BETTER
 from zoo.scoring.predictions import Prediction
@@ -54,6 +55,27 @@ def _trade_off(result: Result, title: str, unit: str, costs: Mapping[str, float 
     return [Figure(title, chart, [(name, paints[name]) for name in (*arms, *floors)])]
 
 
+def differences(result: Result) -> list[Figure]:
+    incumbent, paints = result["rule"]["incumbent"], colours(result)
+    found = {
+        name: own
+        for name, arm in ranked(result)
+        if name != incumbent and (own := arm["vs_incumbent"]) and own["low"] is not None
+    }
+    if not found:
+        return []
+    ends = [0, *(own[end] for own in found.values() for end in ("low", "high"))]
+    across = Axis("clear if it does not cross the dashed line", 0, len(found) + 1, has_ticks=False)
+    chart = Chart(across, Axis.around(_metric_title(result["metric"]), ends))
+    chart.line([(across.low, 0), (across.high, 0)], paints[incumbent], 1.5, dashed=True)
+    for place, (name, own) in enumerate(found.items(), 1):
+        chart.line([(place, own["low"]), (place, own["high"])], paints[name], 3)
+        chart.dot((place, own["delta"]), paints[name], 6, f"{name}: {interval(own)}")
+    return [
+        Figure(f"Difference from {incumbent}", chart, [(name, paints[name]) for name in (*found, incumbent)])
+    ]
+
+
 def trade_offs(result: Result) -> list[Figure]:
     arms = result["arms"].items()
     latency = {name: arm["latency_ms"] for name, arm in arms}
@@ -94,7 +116,9 @@ def yes_no(title: str, predictions: Sequence[Prediction]) -> Figure:
     counts, in_band = np.zeros((BARS, 2), int), 0
     for own in predictions:
         assert own.probs
-        counts[min(int(own.probs[1] * BARS), BARS - 1), own.gold] += 1
+        place = own.probs[1] * BARS  # a row on an edge goes to the outer bar, as the band leaves it out
+        bar = math.ceil(place) - 1 if place < BARS / 2 else math.floor(place)
+        counts[min(max(bar, 0), BARS - 1), own.gold] += 1
         in_band += BAND[0] < own.probs[1] < BAND[1]
     upward = Axis("rows", 0, 1.08 * counts.sum(axis=1).max(), is_count=True)
     chart = Chart(Axis("probability of yes", is_share=True), upward)

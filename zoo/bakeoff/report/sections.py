@@ -46,7 +46,7 @@ class Sections:
         )
         return [
             Part(note, tables.leaderboard(result, with_seeds=True)),
-            Part(figures=figures.trade_offs(result)),
+            Part(figures=[*figures.differences(result), *figures.trade_offs(result)]),
         ]
 
     def trust(self) -> list[Part]:
@@ -121,7 +121,8 @@ class Sections:
         if not (found := answers.worst_mistakes(self.answers)):
             return [Part(f"{self.arm} gave no wrong answer on {self.rows}.")] if self.answers else []
         note = (
-            f"The wrong answers that {self.arm} was surest of; check whether the label is what is wrong. "
+            f"The wrong answers that {self.arm} was surest of, taking each question in turn. "
+            "Check whether the label is what is wrong. "
             "These quote your rows, so share the report as you would share them."
         )
         return [Part(note, mistakes=found)]

@@ -30,13 +30,13 @@ def interval(own: dict[str, Any] | None) -> str:
 def leaderboard(result: Result, with_seeds: bool = False) -> Table:
     metric, split, rows = result["metric"], shown_split(result), []
     prefix, seeds = "test " if split == "test" else "", ["each seed"] if with_seeds else []
-    header = ["arm", f"selection {metric}", *seeds, f"vs {result['rule']['incumbent']}"]
+    header = ["arm", f"selection {metric}", f"vs {result['rule']['incumbent']}", *seeds]
 
     def line(name: str, scores: Result, arm: Result) -> list[Any]:
         each = ", ".join(number(run["selection"][metric]) for run in arm.get("runs", ())) or "-"
         return [
-            *(name, number(scores["selection"].get(metric)), *([each] if with_seeds else [])),
-            interval(arm.get("vs_incumbent")),
+            *(name, number(scores["selection"].get(metric)), interval(arm.get("vs_incumbent"))),
+            *([each] if with_seeds else []),
             *(number((scores.get(split) or {}).get(key)) for key in ("accuracy", "ece")),
             number(arm.get("latency_ms"), 1),
         ]

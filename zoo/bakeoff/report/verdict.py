@@ -83,7 +83,10 @@ def _trust(result: Result) -> list[str]:
     fits = trust["questions"]
     if len(fits) > MAX_NAMED or list(fits) == [DEFAULT_FAMILY]:
         fits = {"all rows together": trust["overall"]}
-    return [f"Trust, {name}: {fit['sentence']}." for name, fit in fits.items()]
+    return [
+        f"On {name}, {'' if fit['threshold'] is None else 'the model '}{fit['sentence']}."
+        for name, fit in fits.items()
+    ]
 
 
 def image_findings(scores: Result, text_scores: Result | None = None) -> list[str]:
