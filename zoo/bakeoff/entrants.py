@@ -3,8 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from zoo.bakeoff.crossing import Crossing
+from zoo.bakeoff.evidence import losses_of
 from zoo.bakeoff.plan import Plan
 from zoo.data.rows import Row
+from zoo.data.splits import Splits
+from zoo.model.answers import Floats
 from zoo.model.decider import Decider
 from zoo.model.spec import Spec
 from zoo.packages.loading import Model
@@ -13,10 +17,12 @@ from zoo.plugins import Device
 from zoo.progress import duration, say
 from zoo.scoring.endpoint import Endpoint
 from zoo.scoring.metrics import metrics
-from zoo.scoring.predictions import Prediction
+from zoo.scoring.predictions import Prediction, predictions_for
 from zoo.scoring.remote import RemoteScorer
-from zoo.scoring.scorer import Scorer
+from zoo.scoring.scorer import Scorer, calibrated
 from zoo.training.run import Run
+from zoo.training.temperatures import refit
+from zoo.training.trust import fit_thresholds, threshold_table
 
 
 @dataclass
@@ -28,7 +34,10 @@ class Entrant:
     predictions: dict[str, list[Prediction]] = field(default_factory=dict)
     scores: dict[str, dict[str, Any]] = field(default_factory=dict)
     digest: str = ""
-    """Of its package. Another system has none."""
+    """Of its package. Another system has none, nor has a cross-validated run that is not refitted."""
+    trust: dict[str, Any] | None = None
+    folds: list[Run] = field(default_factory=list)
+    """Under cross-validation. Until `refit`, `source` is untrained and `scorer` is the last fold's."""
 
     @property
     def spec(self) -> Spec | None:
@@ -43,26 +52,73 @@ class Entrant:
             self.predictions[split] = self.scorer.predictions(rows, split)
             self.scores[split] = metrics(self.predictions[split], rules)
 
-    def package(self) -> None:
+    @property
+    def losses(self) -> list[list[float]]:
+        return [losses_of(run) for run in self.folds or [self.source] if isinstance(run, Run)]
+
+    def refit(self) -> None:
+        """After cross-validation, train on all the rows, and keep the out-of-fold temperatures."""
+        if self.folds and isinstance(self.source, Run) and (fitted := self.spec):
+            self.reused &= _train(self.source)
+            self.scorer = scorer = self.source.finished()
+            scorer.weights = scorer.weights.with_spec(
+                temperatures=fitted.temperatures, image_temperatures=fitted.image_temperatures
+            )
+
+    def package(self, accuracy: float) -> None:
+        """Thresholds come from the test rows, which chose nothing, or else from the out-of-fold answers."""
         if isinstance(self.source, Run) and isinstance(self.scorer, Scorer):
-            self.digest = self.source.package(self.scorer, self.scores)
+            trust = fit_thresholds(self.predictions["selection" if self.folds else "test"], accuracy)
+            self.trust = {**trust, "fitted_on": "out-of-fold" if self.folds else "test"}
+            thresholds = threshold_table(trust, self.scorer.weights.spec.questions)
+            self.scorer.weights = self.scorer.weights.with_spec(thresholds=thresholds)
+            names = {"selection": "out of fold"} if self.folds else {}
+            scores = {names.get(split, split): own for split, own in self.scores.items()}
+            self.digest = self.source.package(self.scorer, scores)
         elif isinstance(self.source, Model):
             self.digest = adopt(self.source.folder, self.source.digest)
 
     def result(self, name: str) -> dict[str, Any]:
         run = self.source if isinstance(self.source, Run) else None
         spec, own = self.spec, reference(f"{name}.s{run.seed}" if run else name, self.digest)
+        fitted = run if self.digest or not self.folds else self.folds[0]
         return {
             "seed": run and run.seed,
-            "candidate": self.source.reference if isinstance(self.source, Endpoint) else own,
+            "candidate": self.source.reference
+            if isinstance(self.source, Endpoint)
+            else (own if self.digest else None),
             "reused": self.reused,
             **{split: self.scores.get(split) for split in ("selection", "test", "unseen")},
             "temperatures": spec.temperatures if spec else {},
             "faults": self.faults,
             "image_temperatures": spec.image_temperatures if spec else {},
-            "training": run and run.effort,
-            "text": run and run.text_scores(),
+            "training": fitted and fitted.effort,
+            "text": fitted and fitted.text_scores(),
         }
+
+
+def _train(run: Run) -> bool:
+    reused = run.train()
+    say(f"{run.title}: " + ("reused" if reused else f"trained in {duration(run.effort['seconds'])}"))
+    return reused
+
+
+def _cross_validated(whole: Run, crossing: Crossing, rules: str) -> Entrant:
+    """Train one seed on each fold. Its temperatures are fitted on the out-of-fold logits of them all."""
+    runs, reused = [], []
+
+    def held_out_logits(number: int, splits: Splits) -> list[Floats | None]:
+        title = f"{whole.title}, fold {number + 1} of {len(crossing.folds)}"
+        runs.append(Run(whole.course, splits, whole.seed, whole.device, title))
+        reused.append(_train(runs[-1]))
+        return runs[-1].finished().logits(splits.selection, "selection")
+
+    rows, logits = crossing.whole.selection, crossing.out_of_fold(held_out_logits)
+    scorer = runs[-1].finished()
+    scorer.weights, faults = refit(scorer.weights, rows, logits)
+    answers = predictions_for(rows, calibrated(scorer.weights.spec, rows, logits))
+    scores = {"selection": metrics(answers, rules)}
+    return Entrant(whole, scorer, all(reused), faults, {"selection": answers}, scores, folds=runs)
 
 
 def enter(plan: Plan, arm: str, device: Device) -> list[Entrant]:
@@ -75,8 +131,10 @@ def enter(plan: Plan, arm: str, device: Device) -> list[Entrant]:
             entrant = Entrant(source, RemoteScorer(source), reused=False)
         else:
             run = Run(source, plan.splits, seed, device, f"{arm}, seed {seed}")
-            reused = run.train()
-            say(f"{run.title}: " + ("reused" if reused else f"trained in {duration(run.effort['seconds'])}"))
+            if plan.crossing:
+                entrants.append(_cross_validated(run, plan.crossing, plan.rules))
+                continue
+            reused = _train(run)
             scorer, faults = run.calibrated()
             entrant = Entrant(run, scorer, reused, faults)
         entrant.score("selection", plan.splits.selection, plan.rules)

@@ -63,7 +63,7 @@ def _cost(course: Course, counts: dict[str, int], tokens: float, device: Device)
 
 def dry_run(plan: Plan, device: Device) -> dict[str, Any]:
     warnings, to_fetch = plan.warnings(), planned_rows(plan.parts.get("train", []), plan.registry)
-    is_local = all(planned_rows(names, plan.registry) is None for names in plan.parts.values())
+    is_local = plan.is_local
     if is_local:
         counts = {split: len(rows) for split, rows in plan.splits.parts.items() if rows}
         tokens = _tokens_a_row(plan.splits.train or plan.splits.selection)
@@ -73,22 +73,35 @@ def dry_run(plan: Plan, device: Device) -> dict[str, Any]:
         counts = {
             split: planned_rows(plan.parts.get(split, []), plan.registry) or held_out for split in splits
         }
-        counts["train"] = to_fetch or len(read_parts({"train": plan.parts["train"]}, plan.registry)["train"])
+        own = {"train": plan.parts["train"]}
+        counts["train"] = to_fetch or len(read_parts(own, plan.registry, plan.entry.columns)["train"])
         tokens = ASSUMED_TOKENS
         warnings.append(
             "Some data is not downloaded yet: its rows are unchecked, and their number is nominal."
         )
 
     arms: dict[str, Any] = {}
+    refits: dict[str, float] = {}
     for name, arm in plan.arms.items():
         if not isinstance(arm, Course):
             arms[name] = {"candidate": arm.reference, "seeds": [], "to_train": [], "seconds": 0.0}
             continue
         seeds, cost = plan.seeds(name), _cost(arm, counts, tokens, device)
         can_be_stored = is_local and arm.base.is_pinned
+        fits = plan.crossing.folds if plan.crossing else [plan.splits] if is_local else []
         to_train = [
-            s for s in seeds if not (can_be_stored and Run(arm, plan.splits, s, device, name).is_done)
+            seed
+            for seed in seeds
+            if not (can_be_stored and all(Run(arm, own, seed, device, name).is_done for own in fits))
         ]
+        if plan.crossing:
+            refits[name] = cost["seconds_a_run"] if to_train else 0.0
+            sizes = ({"train": len(own.train), "selection": len(own.selection)} for own in fits)
+            cost["seconds_a_run"] = sum(_cost(arm, own, tokens, device)["seconds_a_run"] for own in sizes)
+            if (
+                plan.splits.test or plan.splits.unseen
+            ):  # then every run is trained again, and not only the winner
+                cost["seconds_a_run"] += refits.pop(name)
         arms[name] = {
             "base": arm.base.name,
             "layers": arm.layers,
@@ -113,9 +126,10 @@ def dry_run(plan: Plan, device: Device) -> dict[str, Any]:
         "rule": {**plan.entry.rule.model_dump(), "incumbent": plan.incumbent},
         "rule_sha256": digest_of(plan.commitment) if is_local else None,
         "rows": counts,
+        "folds": len(plan.crossing.folds) if plan.crossing else None,
         "overlap": plan.splits.overlap if is_local else {},
         "arms": arms,
-        "estimated_seconds": sum(arm["seconds"] for arm in arms.values()),
+        "estimated_seconds": sum(arm["seconds"] for arm in arms.values()) + max(refits.values(), default=0),
         "estimated_memory_bytes": max(arm.get("memory_bytes", 0) for arm in arms.values()),
         "warnings": warnings,
     }

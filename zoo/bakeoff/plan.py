@@ -5,13 +5,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from zoo.bakeoff.crossing import Crossing, fold_count
 from zoo.bakeoff.rule import metric_and_rules
-from zoo.data.datasets import read_parts
-from zoo.data.rows import rows_digest
+from zoo.data.datasets import planned_rows, read_parts
+from zoo.data.rows import Row, rows_digest
 from zoo.data.splits import Splits, make_splits
 from zoo.packages.loading import Model, find_model
 from zoo.plugins.errors import InputError, located
 from zoo.registry import Registry, read_layer, read_registry
+from zoo.registry.fields import validated
 from zoo.registry.recipes import merge_overrides
 from zoo.registry.schema import BakeoffEntry
 from zoo.scoring.endpoint import Endpoint, is_endpoint
@@ -19,6 +21,9 @@ from zoo.scoring.index_edition import benchmark_of
 from zoo.training.course import Course
 
 STARTER = "starter"
+CROSSED_SEEDS = [0, 1]
+"""Each seed costs a fit for every fold, and two are the fewest that can show a lead."""
+FEW_SELECTION_ROWS = 50
 
 
 @dataclass
@@ -29,21 +34,28 @@ class Plan:
     arms: dict[str, Course | Model | Endpoint]
 
     @classmethod
-    def find(cls, target: str | Path | None, name: str | None = None) -> "Plan":
-        """`target` is a registry name or a TOML file; `name` picks one of a file's several bake-offs."""
+    def find(cls, target: str | Path | None, name: str | None = None, **keys: Any) -> "Plan":
+        """`target` is a registry name or a TOML file; `name` picks one of a file's several bake-offs.
+
+        `keys` replace the entry's own, but `set` adds to its.
+        """
         text = str(target or STARTER)
-        if not text.lower().endswith(".toml"):
+        if text.lower().endswith(".toml"):
+            registry, inside = read_registry(Path(text)), list(read_layer(Path(text)).get("bakeoffs", {}))
+            if name not in inside and len(inside) != 1:
+                advice = (
+                    f"pick one of {', '.join(inside)} with --name"
+                    if inside
+                    else "add a [bakeoffs.NAME] table"
+                )
+                raise InputError(f"{text} holds {len(inside)} bake-offs; {advice}")
+            text = name if name in inside else inside[0]
+        else:
             registry = read_registry()
-            return cls.check(name or text, registry.get("bakeoffs", text), registry)
-        registry, inside = read_registry(Path(text)), list(read_layer(Path(text)).get("bakeoffs", {}))
-        if name not in inside and len(inside) != 1:
-            advice = (
-                f"pick one of {', '.join(inside)} with --name" if inside else "add a [bakeoffs.NAME] table"
-            )
-            raise InputError(f"{text} holds {len(inside)} bake-offs; {advice}")
-        return cls.check(
-            name or inside[0], registry.bakeoffs[name if name in inside else inside[0]], registry
-        )
+        entry = registry.get("bakeoffs", text)
+        given = validated(BakeoffEntry, {"arms": entry.arms, **keys}, context=registry.context(Path()))
+        changes = {key: getattr(given, key) for key in keys} | {"set": merge_overrides(entry.set, given.set)}
+        return cls.check(name or text, entry.model_copy(update=changes), registry)
 
     @classmethod
     def check(cls, name: str, entry: BakeoffEntry, registry: Registry) -> "Plan":
@@ -79,7 +91,12 @@ class Plan:
         return metric_and_rules(self.entry.rule)[1]
 
     def seeds(self, arm: str) -> list[int]:
-        return (self.entry.arms[arm].seeds or self.entry.seeds) if arm in self.courses else []
+        if arm not in self.courses:
+            return []
+        is_unset = "seeds" not in self.entry.model_fields_set
+        return self.entry.arms[arm].seeds or (
+            CROSSED_SEEDS if is_unset and self.crossing else self.entry.seeds
+        )
 
     @property
     def parts(self) -> dict[str, Any]:
@@ -87,16 +104,39 @@ class Plan:
         return {**({"train": own} if own else {}), **self.entry.parts}
 
     @cached_property
-    def splits(self) -> Splits:
+    def is_local(self) -> bool:
+        """Whether the rows can be read with no download."""
+        return all(planned_rows(names, self.registry) is None for names in self.parts.values())
+
+    @cached_property
+    def _given(self) -> dict[str, list[Row]]:
+        return read_parts(self.parts, self.registry, self.entry.columns)
+
+    @cached_property
+    def _seen(self) -> set[str]:
         """Rows that any existing model among the arms was trained on are evaluated for none of them."""
         existing = [arm.start if isinstance(arm, Course) else arm for arm in self.arms.values()]
-        seen = {mark for model in existing if isinstance(model, Model) for mark in model.seen}
+        return {mark for model in existing if isinstance(model, Model) for mark in model.seen}
+
+    @cached_property
+    def crossing(self) -> Crossing | None:
+        """Rows that must first be downloaded are cross-validated only on request."""
+        if not self.courses or not (self.entry.folds or self.is_local):
+            return None
+        count = fold_count(self.entry, self._given)
+        return Crossing.of(self._given, count, self._seen) if count else None
+
+    @cached_property
+    def splits(self) -> Splits:
         needed = ("calibration", "selection", "test") if self.courses else ("selection", "test")
         with located(f"bake-off {self.name!r}"):
-            given = read_parts(self.parts, self.registry)
+            given = self._given
             if "train" not in given and (missing := [split for split in needed if split not in given]):
                 raise InputError(f"it needs `train` rows, or else `{missing[0]}` rows")
-            splits = make_splits(given, needed, self.entry.held_out_rows, seen)
+            if self.crossing:
+                splits = self.crossing.whole
+            else:
+                splits = make_splits(given, needed, self.entry.held_out_rows, self._seen)
             rule = self.entry.rule
             if "decision_index" in (rule.metric, *rule.tie_breaks, *rule.bars) and not any(
                 benchmark_of(row.family, row.id) for row in splits.selection
@@ -121,6 +161,7 @@ class Plan:
             "rule": {**self.entry.rule.model_dump(), "incumbent": self.incumbent},
             "arms": arms,
             "data": data,
+            **({"folds": len(self.crossing.folds)} if self.crossing else {}),
         }
 
     def warnings(self) -> list[str]:
@@ -139,6 +180,16 @@ class Plan:
         }
         if len(seen) > 1:
             found.append("The arms differ in their training rows or steps.")
+        if (
+            self.is_local
+            and courses
+            and not self.crossing
+            and len(self.splits.selection) < FEW_SELECTION_ROWS
+        ):
+            found.append(
+                f"Only {len(self.splits.selection)} rows choose the winner. With so little data, "
+                "cross-validation (`folds`) uses every row."
+            )
         if rule.metric in ("intelligence", "proxy"):
             found.append("The rule reads Intelligence, which rewards over-confidence; compare NLL too.")
         if rule.metric == "decision_index":

@@ -1,18 +1,24 @@
 """Running a bake-off. Test rows are scored only after the winner is fixed."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from zoo.bakeoff.baselines import commonest_class
+from zoo.bakeoff.baselines import baselines
 from zoo.bakeoff.entrants import Entrant, enter
 from zoo.bakeoff.estimate import dry_run as estimate
+from zoo.bakeoff.evidence import Evidence
+from zoo.bakeoff.from_table import plan_from_table
 from zoo.bakeoff.ledger import Ledger
 from zoo.bakeoff.plan import Plan
 from zoo.bakeoff.report import write_report
 from zoo.bakeoff.rule import Bootstrap, Standing, decide, metric_and_rules
 from zoo.bench.timing import latencies
+from zoo.data.datasets import columns_given
+from zoo.data.rows import form_of
+from zoo.files import digest_of, home
 from zoo.hardware import choose_device
 from zoo.packages.shelf import give_name, reference
 from zoo.plugins import CheckError, Device, InputError, ZooError
@@ -20,8 +26,10 @@ from zoo.progress import say
 from zoo.registry.schema import check_name
 from zoo.scoring.endpoint import Endpoint
 from zoo.scoring.metrics import capability_range, metrics
+from zoo.tables.questions_file import write_questions
+from zoo.tables.reading import format_of, is_spreadsheet
 
-EVALUATED = ("selection", "test", "unseen")
+HELD_OUT_STATEMENT = "The selection rows chose the winner; the test rows were scored only afterwards."
 AVERAGED = ("accuracy", "nll", "brier", "ece", "intelligence", "capability", "coverage")
 
 
@@ -29,13 +37,38 @@ def run_bakeoff(
     target: str | Path | None = None,
     *,
     name: str | None = None,
+    base: str | Path | Sequence[str | Path] | None = None,
+    vision: str | None = None,
+    test: str | Path | None = None,
+    recipe: str | None = None,
+    seeds: Sequence[int] | None = None,
+    set: dict[str, Any] | None = None,
+    folds: int | None = None,
+    accuracy: float | None = None,
+    untrained: bool = False,
     dry_run: bool = False,
     replace: bool = False,
     device: str | None = None,
     precision: str = "auto",
+    **columns: Any,
 ) -> dict[str, Any]:
-    """Run a bake-off from the registry or a TOML file; with no target, the starter."""
-    plan, chosen = Plan.find(target, name and check_name(name)), choose_device(device, precision)
+    """Run a bake-off from the registry or a TOML file; with no target, the starter.
+
+    With one `base` or several, the target is the data itself. For a table, `columns` are `text`, `label` and
+    the other keys of `Columns`. The arguments from `test` to `untrained` stand for a bake-off's keys.
+    """
+    keys = {"test": test and str(test), "recipe": recipe, "seeds": seeds, "set": set, "folds": folds}
+    keys |= {"accuracy": accuracy, "untrained": untrained or None}
+    given = {key: value for key, value in keys.items() if value is not None}
+    name, named = name and check_name(name), columns_given(**columns)
+    if target and (base or format_of(Path(target)) or is_spreadsheet(Path(target))):
+        bases = [base] if isinstance(base, str | Path) else base or []
+        plan = plan_from_table(target, name, bases, named, vision, given)
+    elif base or vision:
+        raise InputError("--base and --vision go with a table: zoo bakeoff TABLE --text COLS --label COLS")
+    else:
+        plan = Plan.find(target, name, **given, **(named.dump() if named else {}))
+    chosen = choose_device(device, precision)
     return estimate(plan, chosen) if dry_run else run_plan(plan, chosen, replace)
 
 
@@ -57,13 +90,19 @@ def run_plan(plan: Plan, device: Device, replace: bool) -> dict[str, Any]:
     }
     intervals = _intervals(plan, entrants, "selection")
     decision = decide(rule, plan.incumbent, standings, intervals)
+    metric = metric_and_rules(rule)[0]
+    median = standings[decision.winner].median_run(metric) if decision.winner else 0
+    winner = entrants[decision.winner][median] if decision.winner else None
 
     for run in (run for runs in entrants.values() for run in runs):
-        run.score("test", splits.test, plan.rules)
-        run.score("unseen", splits.unseen, plan.rules)
-        run.package()
+        if run is winner or not run.folds or splits.test or splits.unseen:
+            run.refit()
+            run.score("test", splits.test, plan.rules)
+            run.score("unseen", splits.unseen, plan.rules)
+            run.package(plan.entry.accuracy)
         run.scorer.release()
-    on_test = _intervals(plan, entrants, "test")
+    on_test = _intervals(plan, entrants, "test") if splits.test else {}
+    plain, unscored = baselines(plan, device)
     arms: dict[str, dict[str, Any]] = {
         arm: _arm_result(plan, arm, runs)
         | {"latency_ms": latency[arm], "bars": standings[arm].bars(rule)}
@@ -71,16 +110,17 @@ def run_plan(plan: Plan, device: Device, replace: bool) -> dict[str, Any]:
         for arm, runs in entrants.items()
     }
     missing = f" Missing, because they failed: {', '.join(failed)}." if failed else ""
+    is_unclear = decision.verdict == "inconclusive" and len(entrants) > 1
     result: dict[str, Any] = {
         "name": plan.name,
         "winner": decision.winner,
         "verdict": decision.verdict,
-        "summary": decision.reason + missing,
+        "summary": ("No clear winner: " if is_unclear else "") + decision.reason + missing,
         "candidate": None,
         "packaged": None,
         "rule": plan.commitment["rule"],
         **fixed,
-        "metric": metric_and_rules(rule)[0],
+        "metric": metric,
         "rules": plan.rules,
         "device": device.name,
         "dtype": device.dtype,
@@ -88,16 +128,35 @@ def run_plan(plan: Plan, device: Device, replace: bool) -> dict[str, Any]:
         "rows": {split: len(rows) for split, rows in splits.parts.items() if rows},
         "arms": arms,
         "failed": failed,
-        "baselines": _baselines(plan),
-        "warnings": plan.warnings(),
+        "baselines": {
+            name: {split: metrics(answers, plan.rules) for split, answers in own.items()}
+            for name, own in plain.items()
+        },
+        "folds": len(plan.crossing.folds) if plan.crossing else None,
+        "chosen_on": plan.crossing.statement if plan.crossing else HELD_OUT_STATEMENT,
+        "trust": winner and winner.trust,
+        "questions": plan.entry.questions,
+        "warnings": [*([plan.crossing.statement] if plan.crossing else []), *plan.warnings(), *unscored],
     }
     if decision.winner and isinstance(plan.arms[decision.winner], Endpoint):
         result["warnings"].append(f"{decision.winner} is a URL, so no model was packaged as {plan.name}.")
-    elif decision.winner:
-        median = standings[decision.winner].median_run(result["metric"])
+    elif decision.winner and winner:
         result["packaged"] = arms[decision.winner]["runs"][median]
-        _name_winner(result, entrants[decision.winner][median].digest, replace)
-    result["report"] = str(write_report(result))
+        _name_winner(result, winner.digest, replace)
+    if not result["questions"] and (form := form_of(splits.train)):
+        # Named by its content and never written twice, since its owner may have edited it.
+        path = home() / "questions" / f"{plan.name}-{digest_of(form.model_dump())[:8]}.toml"
+        if not path.exists():
+            write_questions(path, form.labels)
+        result["questions"] = str(path)
+    evidence = Evidence(
+        rows={split: rows for split, rows in splits.parts.items() if rows},
+        runs={arm: [run.predictions for run in runs] for arm, runs in entrants.items()},
+        baselines=plain,
+        losses={arm: [curve for run in runs for curve in run.losses] for arm, runs in entrants.items()},
+        folds=result["folds"],
+    )
+    result["report"] = str(write_report(result, evidence))
     return result
 
 
@@ -160,7 +219,7 @@ def _arm_result(plan: Plan, arm: str, runs: list[Entrant]) -> dict[str, Any]:
         "runs": [run.result(f"{plan.name}.{arm}") for run in runs],
     }
     if "unseen" in means:
-        test, unseen = means["test"], means["unseen"]
+        test, unseen = means.get("test") or means["selection"], means["unseen"]
         result["unseen_drop"] = {
             name: test[name] - unseen[name]
             for name in ("accuracy", "intelligence")
@@ -169,12 +228,6 @@ def _arm_result(plan: Plan, arm: str, runs: list[Entrant]) -> dict[str, Any]:
         if "intelligence" in result["unseen_drop"]:
             result["capability_range"] = list(capability_range(test["intelligence"], unseen["intelligence"]))
     return result
-
-
-def _baselines(plan: Plan) -> dict[str, Any]:
-    parts = plan.splits.parts
-    answers = {split: commonest_class(parts["train"], parts[split]) for split in EVALUATED if parts[split]}
-    return {"commonest": {split: metrics(own, plan.rules) for split, own in answers.items()}}
 
 
 def _name_winner(result: dict[str, Any], digest: str, replace: bool) -> None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from zoo.cli import columns
 from zoo.cli.common import AsJson, DataArgument, emit, print_table
 
 app = typer.Typer(help="Look at, build and clean labelled rows.", no_args_is_help=True)
@@ -34,18 +35,62 @@ def show(
     split: Annotated[
         str | None, typer.Option(help="Only this split of a dataset. By default, its first.")
     ] = None,
+    text: columns.Text = None,
+    label: columns.Label = None,
+    image: columns.Image = None,
+    id: columns.Id = None,
+    group: columns.Group = None,
+    time: columns.Time = None,
+    sheet: columns.Sheet = None,
+    questions: columns.Questions = None,
 ) -> None:
     """Print the rows as they are understood, one JSON row a line."""
     from zoo.data.content import json_line
-    from zoo.data.datasets import read_dataset
+    from zoo.data.datasets import columns_given, read_dataset
     from zoo.plugins.errors import unknown
     from zoo.registry import read_registry
 
-    splits = read_dataset(data, read_registry())
+    named = columns_given(
+        text=text, label=label, image=image, id=id, group=group, time=time, sheet=sheet, questions=questions
+    )
+    splits = read_dataset(data, read_registry(), named)
     if split and split not in splits:
         raise unknown("split", split, splits)
     for row in splits[split or next(iter(splits))]:
         sys.stdout.buffer.write(json_line(row.dump()).encode())
+
+
+@app.command()
+def check(
+    table: Annotated[Path, typer.Argument(help="A CSV, TSV, xlsx, Parquet or JSON Lines table.")],
+    text: columns.Text = None,
+    label: columns.Label = None,
+    image: columns.Image = None,
+    id: columns.Id = None,
+    group: columns.Group = None,
+    time: columns.Time = None,
+    sheet: columns.Sheet = None,
+    questions: columns.Questions = None,
+    write_questions: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the questions here, to edit and pass back.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a table's classes, blanks, duplicates, conflicts, near spellings and rare classes."""
+    from zoo.data.datasets import columns_given
+    from zoo.registry.datasets import Columns
+    from zoo.tables.checking import check_table, findings
+
+    named = columns_given(
+        text=text, label=label, image=image, id=id, group=group, time=time, sheet=sheet, questions=questions
+    )
+    report = emit(
+        lambda: check_table(table, named or Columns(), write_questions),
+        as_json,
+        lambda report: print(*findings(report), sep="\n"),
+    )
+    if report["errors"]:
+        raise typer.Exit(1)
 
 
 @app.command()

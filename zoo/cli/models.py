@@ -7,6 +7,7 @@ from typing import IO, Annotated, Any
 
 import typer
 
+from zoo.cli import columns
 from zoo.cli.common import (
     AsJson,
     DataArgument,
@@ -26,25 +27,43 @@ app = typer.Typer()
 def decide(
     model: ModelArgument,
     file: Annotated[
-        Path | None, typer.Argument(help="Requests, one a line. By default, standard input.")
+        Path | None, typer.Argument(help="A table, or requests, one a line. By default, standard input.")
     ] = None,
     out: Annotated[Path | None, typer.Option(help="Write here, not to standard output.")] = None,
+    text: columns.Text = None,
+    image: columns.Image = None,
+    sheet: columns.Sheet = None,
+    questions: columns.Questions = None,
     device: DeviceOption = None,
     precision: Precision = "auto",
 ) -> None:
-    """Answer JSON Lines requests: one response a line, in order. A bad request gets an `error` line."""
-    from zoo import load
+    """Score a table, or answer JSON Lines requests, in order. A bad row or request gets an `error`."""
     from zoo.data.content import open_binary
+    from zoo.data.datasets import columns_given
     from zoo.files import refuse_overwrite, replacing
-    from zoo.model.streaming import answer_lines
 
-    refuse_overwrite(out, file)
+    refuse_overwrite(out, file, questions)
+    named = columns_given(text=text, image=image, sheet=sheet, questions=questions)
+    file = None if str(file) == "-" else file
+    if named and not file:
+        raise InputError("a table must be given as a file, whose name tells its format")
     with ExitStack() as stack:
-        if file and str(file) != "-":
+        if file:
             source, name = stack.enter_context(open_binary(file)), str(file)
         else:  # a reader of its own, since a thread may still be waiting on it when Python exits
             source, name = open(sys.stdin.fileno(), "rb", closefd=False), "standard input"  # noqa: SIM115
+        from zoo import load
+        from zoo.model.streaming import answer_lines
+        from zoo.tables.deciding import decide_table, is_table
+
         decider = load(model, device=device, precision=precision)
+        if file and is_table(file, decider.spec, named):
+            counts = decide_table(decider, file, out, named)
+            if counts["refused"]:
+                raise InputError(
+                    "{refused:,} of {rows:,} rows have an error cell; all others were scored".format(**counts)
+                )
+            return
         sink: IO[bytes] = sys.stdout.buffer
         if out:
             sink = stack.enter_context(stack.enter_context(replacing(out)).open("wb"))
@@ -62,6 +81,13 @@ def evaluate(
     include_trained: Annotated[
         bool, typer.Option("--include-trained", help="Count rows that it trained on.")
     ] = False,
+    text: columns.Text = None,
+    label: columns.Label = None,
+    image: columns.Image = None,
+    id: columns.Id = None,
+    group: columns.Group = None,
+    sheet: columns.Sheet = None,
+    questions: columns.Questions = None,
     device: DeviceOption = None,
     precision: Precision = "auto",
     as_json: AsJson = False,
@@ -70,6 +96,8 @@ def evaluate(
     from zoo import evaluate
 
     options: dict[str, Any] = {"rules": rules, "predictions": predictions, "include_trained": include_trained}
+    options |= {"text": text, "label": label, "image": image, "id": id}
+    options |= {"group": group, "sheet": sheet, "questions": questions}
     emit(lambda: evaluate(model, data, device=device, precision=precision, **options), as_json, print_metrics)
 
 

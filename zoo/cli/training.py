@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
+from zoo.cli import columns
 from zoo.cli.common import (
     AsJson,
     DeviceOption,
@@ -20,6 +21,8 @@ from zoo.progress import duration
 
 app = typer.Typer()
 
+ACCURACY_HELP = "Wanted of the answers that are not flagged for review."
+
 BaseOption = Annotated[str, typer.Option(help="A registry name, a Hub id or a folder.")]
 DataOption = Annotated[
     str | None, typer.Option(help="A registry name, a file or a folder. By default, the recipe's.")
@@ -34,11 +37,34 @@ SetOption = Annotated[
 @app.command()
 def bakeoff(
     target: Annotated[
-        str | None, typer.Argument(help="A registry name or a TOML file. By default, the starter.")
+        str | None, typer.Argument(help="A table, a registry name or a TOML file. By default, the starter.")
     ] = None,
     name: Annotated[
         str | None, typer.Option(help="Which of a file's bake-offs, or another name for the winner.")
     ] = None,
+    base: Annotated[
+        list[str] | None, typer.Option(help="A base to train on the table. Repeat it to compare several.")
+    ] = None,
+    text: columns.Text = None,
+    label: columns.Label = None,
+    image: columns.Image = None,
+    id: columns.Id = None,
+    group: columns.Group = None,
+    time: columns.Time = None,
+    sheet: columns.Sheet = None,
+    questions: columns.Questions = None,
+    test: Annotated[str | None, typer.Option(metavar="FILE", help="Separate test rows.")] = None,
+    vision: VisionOption = None,
+    recipe: Annotated[str | None, typer.Option(help="See `zoo list recipes`.")] = None,
+    seeds: Annotated[str | None, typer.Option(help="Such as 0,1,2.")] = None,
+    settings: SetOption = None,
+    folds: Annotated[
+        int | None, typer.Option(help="Cross-validate, or with 0 never. By default, 3 for a small table.")
+    ] = None,
+    accuracy: Annotated[float | None, typer.Option(help=f"{ACCURACY_HELP} By default, 0.95.")] = None,
+    untrained: Annotated[
+        bool, typer.Option("--untrained", help="Also score each base untrained, as a baseline.")
+    ] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check it all, and estimate time and memory.")
     ] = False,
@@ -50,9 +76,17 @@ def bakeoff(
     """Train several arms on the same rows, pick a winner by a rule fixed beforehand, and package it."""
     from zoo import run_bakeoff
 
+    options: dict[str, Any] = {
+        **{"text": text, "label": label, "image": image, "id": id},
+        **{"group": group, "time": time, "sheet": sheet, "questions": questions},
+        **{"base": base, "test": test, "vision": vision, "recipe": recipe, "folds": folds},
+        **{"accuracy": accuracy, "untrained": untrained, "replace": replace},
+        "seeds": None if seeds is None else seeds.split(","),
+        "set": parse_settings(settings) or None,
+    }
     result = emit(
         lambda: run_bakeoff(
-            target, name=name, dry_run=dry_run, replace=replace, device=device, precision=precision
+            target, name=name, dry_run=dry_run, device=device, precision=precision, **options
         ),
         as_json,
         _show_plan if dry_run else _show_bakeoff,
@@ -64,6 +98,10 @@ def bakeoff(
 def _show_plan(plan: dict[str, Any]) -> None:
     print(f"Bake-off {plan['name']}, on {plan['device']} in {plan['dtype']}. Nothing was trained.")
     print("Rows: " + ", ".join(f"{count:,} {split}" for split, count in plan["rows"].items()))
+    if plan["folds"]:
+        print(
+            f"Each run is cross-validated in {plan['folds']} folds, and the winner is then trained on all rows."
+        )
     print("Rule: {kind} on {metric}, against {incumbent}\n".format(**plan["rule"]))
     rows = []
     for name, arm in plan["arms"].items():
@@ -85,6 +123,8 @@ def _show_bakeoff(result: dict[str, Any]) -> None:
 
     print_table(*leaderboard(result))
     print("", *findings(result), f"Report: {result['report']}", sep="\n")
+    if result["questions"]:
+        print(f"Questions, to edit and pass back with --questions: {result['questions']}")
     if result["candidate"]:
         print(f'Use it: zoo.load("{result["candidate"]}"), or zoo decide {result["candidate"]}')
 
@@ -99,6 +139,15 @@ def train(
     layers: Annotated[int | None, typer.Option(help="Keep only the first layers.")] = None,
     seed: int = 0,
     settings: SetOption = None,
+    text: columns.Text = None,
+    label: columns.Label = None,
+    image: columns.Image = None,
+    id: columns.Id = None,
+    group: columns.Group = None,
+    time: columns.Time = None,
+    sheet: columns.Sheet = None,
+    questions: columns.Questions = None,
+    accuracy: Annotated[float, typer.Option(help=ACCURACY_HELP)] = 0.95,
     replace: Replace = False,
     device: DeviceOption = None,
     precision: Precision = "auto",
@@ -114,6 +163,9 @@ def train(
         "seed": seed,
         "set": parse_settings(settings),
         "replace": replace,
+        "accuracy": accuracy,
+        **{"text": text, "label": label, "image": image, "id": id},
+        **{"group": group, "time": time, "sheet": sheet, "questions": questions},
     }
     emit(lambda: train(base, data, name, device=device, precision=precision, **options), as_json, _show_run)
 

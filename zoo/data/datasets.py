@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from zoo.data import starter
 from zoo.data.rows import Row, read_rows
@@ -12,11 +13,16 @@ from zoo.data.sources.origins import Origin
 from zoo.data.splits import sample
 from zoo.plugins.errors import InputError
 from zoo.registry import Registry
-from zoo.registry.datasets import SPLITS, DatasetEntry
+from zoo.registry.datasets import SPLITS, Columns, DatasetEntry
+from zoo.registry.fields import validated
+from zoo.tables.form import Form
+from zoo.tables.labelled import Labelled
+from zoo.tables.reading import first_object, format_of, is_spreadsheet
 
 UNKNOWN_ROWS = 10_000
 """What a dry run assumes of a source whose entry gives no size."""
 SPLIT_FILES = ("{}.jsonl", "{}.jsonl.gz", "{}.parquet", "{}-*.parquet")
+SPLIT_TABLES = ("{}.csv", "{}.tsv", "{}.xlsx")
 
 
 def _entry(name: str, registry: Registry, inside: tuple[str, ...]) -> DatasetEntry | None:
@@ -25,10 +31,10 @@ def _entry(name: str, registry: Registry, inside: tuple[str, ...]) -> DatasetEnt
     return registry.datasets.get(name)
 
 
-def files_by_split(folder: Path) -> dict[str, list[Path]]:
+def files_by_split(folder: Path, patterns: Sequence[str] = SPLIT_FILES) -> dict[str, list[Path]]:
     files = {}
     for split in SPLITS:
-        found = [own for pattern in SPLIT_FILES if (own := sorted(folder.glob(pattern.format(split))))]
+        found = [own for pattern in patterns if (own := sorted(folder.glob(pattern.format(split))))]
         if len(found) > 1:
             raise InputError(f"the folder {folder} has both {found[0][0].name} and {found[1][0].name}")
         if found:
@@ -38,20 +44,61 @@ def files_by_split(folder: Path) -> dict[str, list[Path]]:
 
 def _split_files(name: str, registry: Registry) -> dict[str, list[Path]]:
     path = registry.path_or_unknown("datasets", name)
-    if not (files := files_by_split(path) if path.is_dir() else {"train": [path]}):
+    if not path.is_dir():
+        return {"train": [path]}
+    if not (files := files_by_split(path) or files_by_split(path, SPLIT_TABLES)):
         raise InputError(f"the folder {path} has no train.jsonl or test.jsonl")
     return files
 
 
-def read_dataset(name: str, registry: Registry, _inside: tuple[str, ...] = ()) -> dict[str, list[Row]]:
-    """A dataset's rows by split. A file or a source is all `train`; a folder has files named for each split."""
-    entry = _entry(name, registry, _inside)
+def _is_table(path: Path) -> bool:
+    """A file of rows stays one, even where columns are named for the tables beside it."""
+    first = first_object(path)
+    is_rows = isinstance(first.get("question") or first.get("questions"), dict) or {"kind", "options"} <= {
+        *first
+    }
+    return not is_rows and (format_of(path) is not None or is_spreadsheet(path))
+
+
+def open_tables(
+    names: Iterable[str], registry: Registry, columns: Columns | None, known: Form | None = None
+) -> Labelled | None:
+    """The tables among these files and folders, read together so that they get the same questions."""
+    if not columns and not known:
+        return None
+    files = [_split_files(name, registry) for name in names if name not in registry.datasets]
+    paths = [path for splits in files for own in splits.values() for path in own if _is_table(path)]
+    if columns and not paths:
+        raise InputError(f"`{min(columns.dump())}` applies to a table, and none is given")
+    return Labelled(paths, columns or Columns(), known) if paths else None
+
+
+def read_dataset(
+    name: str, registry: Registry, columns: Columns | None = None, known: Form | None = None
+) -> dict[str, list[Row]]:
+    """A dataset's rows by split. A file or a source is all `train`; a folder has files named for each split.
+
+    A table is read by `columns`, and by the `known` form of a model that is to be scored on it.
+    """
+    return _read(name, registry, open_tables([name], registry, columns, known), known, ())
+
+
+def _read(
+    name: str, registry: Registry, tables: Labelled | None, known: Form | None, inside: tuple[str, ...]
+) -> dict[str, list[Row]]:
+    def rows_of(path: Path) -> list[Row]:
+        return tables.rows(path) if tables and path in tables.paths else read_rows(path)
+
+    entry = _entry(name, registry, inside)
     if entry is None:
         files = _split_files(name, registry)
-        return {split: [row for path in own for row in read_rows(path)] for split, own in files.items()}
+        return {split: [row for path in own for row in rows_of(path)] for split, own in files.items()}
     if entry.source:
         return read_source(Origin.find(name, entry))
-    splits = starter.generate() if entry.generator else read_parts(entry.parts, registry, (*_inside, name))
+    if entry.generator:
+        splits = starter.generate()
+    else:
+        splits = read_parts(entry.parts, registry, entry.columns, known, (*inside, name))
     return {split: _finish(rows, entry) for split, rows in splits.items()}
 
 
@@ -60,19 +107,34 @@ def read_source(origin: Origin) -> dict[str, list[Row]]:
 
 
 def read_parts(
-    parts: dict[str, Sequence[str]], registry: Registry, _inside: tuple[str, ...] = ()
+    parts: dict[str, Sequence[str]],
+    registry: Registry,
+    columns: Columns | None = None,
+    known: Form | None = None,
+    _inside: tuple[str, ...] = (),
 ) -> dict[str, list[Row]]:
     """Rows for each split from its named sources. A training source also fills the splits that have none."""
     splits: dict[str, list[Row]] = {}
+    tables = open_tables((name for own in parts.values() for name in own), registry, columns, known)
     for split, sources in parts.items():
         for source in sources:
-            found = read_dataset(source, registry, _inside)
+            found = _read(source, registry, tables, known, _inside)
             if split != "train":
                 found = {split: found.get(split) or evaluation_rows(found)}
             for name, rows in found.items():
                 if name == split or name not in parts:
                     splits.setdefault(name, []).extend(rows)
     return splits
+
+
+def columns_given(**keys: Any) -> Columns | None:
+    """The columns that a command's options or a function's arguments name."""
+    given = {
+        key: str(value) if isinstance(value, Path) else value
+        for key, value in keys.items()
+        if value is not None
+    }
+    return validated(Columns, given).columns
 
 
 def evaluation_rows(splits: dict[str, list[Row]]) -> list[Row]:

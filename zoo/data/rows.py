@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ from zoo.data.questions import Question
 from zoo.files import digest_of, file_digest
 from zoo.plugins.errors import InputError, located
 from zoo.registry.datasets import Teacher
+from zoo.tables.form import Form
+from zoo.tables.reading import is_spreadsheet, needs_columns
 
 YES_NO = {
     **dict.fromkeys(["no", "n", "false", "f", "0", "0.0"], 0),
@@ -47,6 +49,10 @@ class Row:
     """Its label is not used: it only holds the model to its base, and is never evaluated."""
     variants: tuple[Any, ...] = ()
     """Other wordings of the instructions."""
+    time: float | None = None
+    """If rows have one, the newest are held out."""
+    form: Form | None = field(default=None, repr=False, compare=False)
+    """How it was made from a table."""
 
     @cached_property
     def image_digests(self) -> list[str]:
@@ -95,6 +101,12 @@ def relative(path: Path, folder: Path) -> str:
 
 def rows_digest(rows: Iterable[Row]) -> str:
     return digest_of([row.digest for row in rows])
+
+
+def form_of(rows: Iterable[Row]) -> Form | None:
+    """The form of those rows that came from tables, if they agree on one."""
+    forms = list({id(row.form): row.form for row in rows if row.form}.values())
+    return forms[0] if forms and all(form.model_dump() == forms[0].model_dump() for form in forms) else None
 
 
 def option_index(question: Question, label: Any) -> int:
@@ -203,6 +215,8 @@ def _known_spelling(raw: dict[str, Any]) -> dict[str, Any]:
 
 def iter_rows(path: Path) -> Iterator[Row]:
     """The rows of a file, in our format or any that `zoo.data.formats` knows."""
+    if is_spreadsheet(path):
+        raise needs_columns(path)
     folder = path.absolute().parent
     for where, raw in (parquet_rows if path.suffix.lower() == ".parquet" else read_json_lines)(path):
         with located(where):

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from math import inf
 
 from zoo.data.rows import Row
 from zoo.files import digest_of
@@ -100,6 +101,8 @@ def make_splits(
     size = size or min(MAX_HELD_OUT_ROWS, max(1, round(HELD_OUT_SHARE * len(train))))
     # Names are minima of hashes, so large clusters have small ones: hash again for a fair order.
     order = sorted(by_cluster, key=digest_of)
+    if any(row.time is not None for row in train):  # by a cluster's newest row, so none trains on the future
+        order.sort(key=lambda name: -max(-inf if row.time is None else row.time for row in by_cluster[name]))
     parts = dict(given)
     for part in reversed(HELD_OUT):
         if part in given or part not in needed:

@@ -12,6 +12,7 @@ from zoo.kinds import Kind
 from zoo.plugins.errors import InputError
 from zoo.registry.bases import Pinned
 from zoo.registry.fields import validated
+from zoo.tables.form import Form
 
 PACKAGE_FORMAT = 1
 MANIFEST = "zoo.json"
@@ -74,6 +75,8 @@ class Spec(Part):
     image_temperatures: dict[Kind, PositiveFloat] = {}
     questions: dict[str, dict[str, Any]] = {}
     """Asked when a request has none."""
+    table: Form | None = None
+    """If it learned from a table: the columns that it reads, and its owner's own values for each answer."""
     thresholds: dict[str, float] = {}
     """The top probability from which an answer can be trusted, by stored question; "*" is for any other."""
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 
@@ -40,7 +40,38 @@ class Teacher(Entry):
     agree: bool = False
 
 
-class Parts(Entry):
+def _listed(value: Any) -> Any:
+    return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
+
+
+Names = Annotated[list[str], BeforeValidator(_listed)]
+"""A list, or one text with commas between the names."""
+
+
+class Columns(Entry):
+    """What the columns of a table are for."""
+
+    text: Names = []
+    label: Names = []
+    image: Names = []
+    id: str | None = None
+    """Unset: the column called `id`, if there is one."""
+    group: str | None = None
+    """Rows with the same value are never divided by a split."""
+    time: str | None = None
+    """The newest rows are the ones held out."""
+    sheet: str | None = None
+    questions: Ref | None = None
+    """A questions file, in place of the questions that the labels suggest."""
+
+    @property
+    def columns(self) -> "Columns | None":
+        """These keys alone, if any is given."""
+        given = {key: value for key in Columns.model_fields if (value := getattr(self, key))}
+        return Columns(**given) if given else None
+
+
+class Parts(Columns):
     """For each split: files, or other datasets."""
 
     train: Refs = []
@@ -163,6 +194,8 @@ class DatasetEntry(Parts, Building):
             )
         if self.source and bool(self.mapping) == bool(self.converter):
             raise InputError("a dataset with a source needs either a `mapping` or a `converter`")
+        if not self.parts and (stray := self.model_fields_set & Columns.model_fields.keys()):
+            raise InputError(f"`{min(stray)}` applies only to tables given as `train`, `test`, ...")
         if not self.source and (stray := self.model_fields_set & Building.model_fields.keys()):
             raise InputError(f"`{min(stray)}` applies only to a dataset with a `source`")
         return self

@@ -29,6 +29,12 @@ def _distinct(seeds: list[int]) -> list[int]:
     return seeds
 
 
+def _enough_folds(folds: int) -> int:
+    if folds == 1:
+        raise InputError("give 2 or more, or 0 for no cross-validation")
+    return folds
+
+
 Name = Annotated[str, AfterValidator(check_name)]
 Seeds = Annotated[list[NonNegativeInt], AfterValidator(_distinct)]
 
@@ -124,6 +130,12 @@ class BakeoffEntry(Parts):
     seeds: Seeds = [0, 1, 2]
     held_out_rows: PositiveInt | None = None
     """The size of each part that is split off `train`. Unset: a tenth, and at most 2,000 rows."""
+    folds: Annotated[int, Field(ge=0, le=20), AfterValidator(_enough_folds)] | None = None
+    """Cross-validate in this many folds, or with 0 never. Unset: only a small table is."""
+    accuracy: Annotated[float, Field(gt=0, lt=1)] = 0.95
+    """Wanted of the answers that are not flagged for review."""
+    untrained: bool = False
+    """Also score each base with no training, as a baseline."""
     set: Overrides = {}
     arms: dict[Name, Arm] = Field(min_length=1)
     rule: Rule = Field(default_factory=Rule)

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from zoo.data.datasets import evaluation_rows, read_dataset
+from zoo.data.datasets import columns_given, evaluation_rows, read_dataset
 from zoo.data.rows import Row
 from zoo.data.splits import apart_from
 from zoo.files import refuse_overwrite
@@ -27,22 +27,25 @@ def evaluate(
     include_trained: bool = False,
     device: str | None = None,
     precision: str = "auto",
+    **columns: Any,
 ) -> dict[str, Any]:
     """Score a dataset's test rows, or all the rows of a file. `overlap` counts those left out.
 
-    `model` may also be the /v1/systemone URL of any system.
+    `model` may also be the /v1/systemone URL of any system. A table is read as the model's own was,
+    but for any `columns` (the keys of `Columns`).
     """
     check_rules(rules)
     refuse_overwrite(predictions, data)
     registry = read_registry()
-    rows = [row for row in evaluation_rows(read_dataset(str(data), registry)) if not row.kl_only]
-    if is_endpoint(model):
+    found = None if is_endpoint(model) else find_model(model, registry)
+    splits = read_dataset(str(data), registry, columns_given(**columns), found and found.weights.spec.table)
+    rows = [row for row in evaluation_rows(splits) if not row.kl_only]
+    if found is None:
         if not rows:
             raise InputError(f"{data} has no labelled rows")
         key_env = KEY_VARIABLE if os.environ.get(KEY_VARIABLE) else None
         kept, answers = rows, RemoteScorer(Endpoint.parse(str(model), key_env=key_env)).predictions(rows)
     else:
-        found = find_model(model, registry)
         kept = rows if include_trained else untrained_rows(rows, found, str(data))
         answers = found.scorer(device, precision).predictions(kept)
     if predictions:

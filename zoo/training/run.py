@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from zoo.data.rows import rows_digest
+from zoo.data.rows import form_of, rows_digest
 from zoo.data.splits import Splits, apart_from, sample, seen_marks
 from zoo.files import digest_of
 from zoo.model.spec import VisionSpec
@@ -182,11 +182,17 @@ class Run:
         counts = ("name", "rows", "steps", "teacher_rows", "anchor_rows")
         return {**last, **totals, "stages": [{key: stage[key] for key in counts} for stage in stages]}
 
+    def finished(self, head: int = 0) -> Scorer:
+        """The trained model, before its temperatures are fitted. What its start knew of tables and trust is void."""
+        scorer, form = self.scorer(len(self.lessons) - 1, head), form_of(self.splits.train)
+        assert scorer, "a course never ends with a caption stage"
+        asked = {"questions": form.questions} if form else {}
+        scorer.weights = scorer.weights.with_spec(table=form, thresholds={}, **asked)
+        return scorer
+
     def calibrated(self, head: int = 0) -> tuple[Scorer, list[str]]:
         """The trained model with its temperatures, and any faults of the calibration rows."""
-        scorer = self.scorer(len(self.lessons) - 1, head)
-        assert scorer, "a course never ends with a caption stage"
-        rows = sample(self.splits.calibration, MAX_CALIBRATION_ROWS)
+        scorer, rows = self.finished(head), sample(self.splits.calibration, MAX_CALIBRATION_ROWS)
         scorer.weights, faults = refit(scorer.weights, rows, scorer.logits(rows, "calibration"))
         return scorer, faults
 

@@ -3,21 +3,27 @@
 from pathlib import Path
 from typing import Any
 
-from zoo.data.datasets import read_parts
+from zoo.data.datasets import columns_given, read_parts
 from zoo.data.splits import Splits, make_splits
 from zoo.hardware import choose_device
 from zoo.packages.loading import check_name_for
 from zoo.packages.shelf import give_name
 from zoo.registry import Registry, read_registry
+from zoo.registry.datasets import Columns
 from zoo.registry.fields import validated
 from zoo.registry.schema import Arm
 from zoo.scoring.metrics import metrics
 from zoo.training.course import Course
 from zoo.training.run import Run
+from zoo.training.trust import DEFAULT_ACCURACY, check_accuracy, fit_thresholds, threshold_table
 
 
 def plan_one(
-    registry: Registry, data: str | Path | None, needed: tuple[str, ...], **arm: Any
+    registry: Registry,
+    data: str | Path | None,
+    needed: tuple[str, ...],
+    columns: Columns | None = None,
+    **arm: Any,
 ) -> tuple[Course, Splits, int]:
     """Check one arm given as arguments, read its data, and split off the `needed` parts."""
     given = {key: value for key, value in arm.items() if value is not None}
@@ -31,7 +37,7 @@ def plan_one(
         data is not None,
         checked.vision,
     )
-    parts = read_parts({"train": [str(data)] if data else course.data}, registry)
+    parts = read_parts({"train": [str(data)] if data else course.data}, registry, columns)
     splits = make_splits(parts, needed, seen=course.start.seen if course.start else None)
     course.check_rows(splits)
     splits.report_overlap()
@@ -51,8 +57,14 @@ def train(
     replace: bool = False,
     device: str | None = None,
     precision: str = "auto",
+    accuracy: float = DEFAULT_ACCURACY,
+    **columns: Any,
 ) -> dict[str, Any]:
-    """Train, calibrate, test and package one model, and give it a name."""
+    """Train, calibrate, test and package one model, and give it a name.
+
+    For a table, `columns` are `text`, `label` and the other keys of `Columns`.
+    """
+    check_accuracy(accuracy)
     registry = read_registry()
     arm = {
         "base": str(base),
@@ -62,13 +74,18 @@ def train(
         "seeds": [seed],
         "set": set,
     }
-    course, splits, seed = plan_one(registry, data, ("calibration", "test"), **arm)
+    course, splits, seed = plan_one(registry, data, ("calibration", "test"), columns_given(**columns), **arm)
     run = Run(course, splits, seed, choose_device(device, precision), name)
     check_name_for(name, run.key, registry, replace)
     reused = run.train()
     scorer, faults = run.calibrated()
     held_out = {"test": splits.test, "unseen": splits.unseen}
-    scores = {split: metrics(scorer.predictions(rows, split)) for split, rows in held_out.items() if rows}
+    answers = {split: scorer.predictions(rows, split) for split, rows in held_out.items() if rows}
+    scores = {split: metrics(own) for split, own in answers.items()}
+    trust = fit_thresholds(answers["test"], accuracy)
+    scorer.weights = scorer.weights.with_spec(
+        thresholds=threshold_table(trust, scorer.weights.spec.questions)
+    )
     digest = run.package(scorer, scores)
     return {
         "name": name,
@@ -81,5 +98,6 @@ def train(
         "faults": faults,
         "image_temperatures": scorer.weights.spec.image_temperatures,
         "text": run.text_scores(),
+        "trust": {**trust, "fitted_on": "test"},
         **scores,
     }

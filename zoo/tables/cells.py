@@ -1,0 +1,67 @@
+"""What a cell says, whatever way it was typed or stored."""
+
+import json
+import math
+import re
+import unicodedata
+from datetime import datetime, time
+from decimal import Decimal
+from typing import Any
+
+INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff"))
+NUMBER = re.compile(r"[+-]?(\d{1,15}([.,]\d{0,17})?|[.,]\d{1,17})", re.ASCII)
+# Spreadsheets write their TRUE and FALSE in the user's language.
+NO = {"no", "n", "false", "f", "0", "nein", "falsch", "non", "faux", "falso", "nee", "onwaar", "não"}
+YES = {"yes", "y", "true", "t", "1", "ja", "wahr", "oui", "vrai", "sí", "si", "sì", "sim", "waar"}
+YES |= {"verdadero", "verdadeiro", "vero"}
+MISSING = {"n/a", "na", "n.a.", "null", "nan", "none", "-", "--", "\u2013", "\u2014", "?", "\\n", "<na>"}
+MISSING |= {"#n/a", "#value!", "#ref!", "#div/0!", "#name?", "#num!", "#null!"}
+
+
+def as_written(cell: Any) -> str:
+    """A cell of any type, as a text file would hold it."""
+    if isinstance(cell, str):
+        return cell
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+        return ""
+    if isinstance(cell, bool):
+        return "TRUE" if cell else "FALSE"
+    if isinstance(cell, float) and cell.is_integer():
+        return str(int(cell))
+    if isinstance(cell, datetime) and cell.timetz() == time():
+        return str(cell.date())
+    if isinstance(cell, dict | list):
+        return json.dumps(cell, ensure_ascii=False, default=str)
+    return str(cell)
+
+
+def text_of(cell: Any) -> str:
+    """Without the differences that nobody sees: outer spaces, line endings and Unicode form."""
+    text = as_written(cell).replace("\r\n", "\n").replace("\r", "\n")
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", text.translate(INVISIBLE)).replace("\u00a0", " ")
+    return text.strip()
+
+
+def spelling(cell: Any) -> str:
+    return " ".join(text_of(cell).split())
+
+
+def name_key(cell: Any) -> str:
+    """`Order ID`, `order_id` and `order-id` name one column."""
+    return " ".join(re.sub(r"[_-]", " ", text_of(cell)).casefold().split())
+
+
+def number(text: str) -> Decimal | None:
+    """With a decimal point or a decimal comma."""
+    text = text.replace("\u2212", "-")
+    return Decimal(text.replace(",", ".")) if NUMBER.fullmatch(text) else None
+
+
+def plain(value: Decimal) -> str:
+    return f"{value.normalize() + 0:f}"
+
+
+def yes_or_no(text: str) -> bool | None:
+    word = text.casefold() if (value := number(text)) is None else plain(value)
+    return True if word in YES else False if word in NO else None

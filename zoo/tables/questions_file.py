@@ -1,0 +1,48 @@
+"""The questions file: each label column as a TOML table that its owner can edit and pass back."""
+
+import tomllib
+from pathlib import Path
+
+import tomlkit
+
+from zoo.files import replacing
+from zoo.plugins.errors import InputError
+from zoo.registry.fields import validated
+from zoo.tables.form import Label
+
+GUIDE = """\
+# One table for each label column. Edit it, and pass this file back with --questions.
+#   type          "noul" (yes or no), "choice" or "score" (ordered levels)
+#   instructions  the question as the model reads it
+#   values        as the table spells them: no then yes, or the lowest level first
+#   descriptions  what a value means, such as { billing = "charges and refunds" }
+#   same          other spellings, such as { biling = "billing" }
+#   blank         what counts as no label, such as ["unsure"]
+
+"""
+
+
+def read_questions(path: Path) -> dict[str, Label]:
+    try:
+        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+    if not tables:
+        raise InputError(f"{path} holds no questions")
+    return {name: validated(Label, raw, f"{path}: {name}") for name, raw in tables.items()}
+
+
+def write_questions(path: Path, labels: dict[str, Label]) -> None:
+    document = tomlkit.document()
+    for name, label in labels.items():
+        table = tomlkit.table()
+        for key, value in label.model_dump().items():
+            if isinstance(value, dict):
+                table[key] = tomlkit.inline_table()
+                table[key].update(value)
+            else:
+                table[key] = value
+        table["values"].multiline(len(label.values) > 6)
+        document[name] = table
+    with replacing(path) as temporary:
+        temporary.write_text(GUIDE + tomlkit.dumps(document), encoding="utf-8")
