@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,16 +11,25 @@ import torch
 import transformers
 from PIL import Image
 from safetensors.torch import save_file
-from support import COLOURS, QUESTIONS, probabilities, toy_rows, write_lines
+from support import COLOURS, QUESTIONS, SHARED, needs_shared, probabilities, toy_rows, write_lines
 
 import zoo
+from zoo.data.captions import read_captions
 from zoo.data.rows import read_rows
+from zoo.hardware import choose_device
 from zoo.model.network import batch_of
 from zoo.packages.loading import find_model
 from zoo.plugins import Base
 from zoo.plugins.manager import plugin
+from zoo.registry import read_registry
+from zoo.registry.bases import NamedBase
 from zoo.registry.recipes import Settings
+from zoo.registry.towers import NamedVision
+from zoo.training.captioner import Captioner
+from zoo.training.course import Course
+from zoo.training.loop import Loop
 from zoo.training.mixing import blind_copies
+from zoo.training.schedule import draw
 from zoo.vision.graft import GraftedTower, unshuffle
 
 SHORT = {"max_steps": 2, "rows_per_step": 4}
@@ -89,11 +99,6 @@ def test_unshuffle_joins_whole_patches_row_by_row():
 
 
 def test_so400m_gives_144_tokens_through_the_published_projector():
-    from types import SimpleNamespace
-
-    from zoo.registry import read_registry
-    from zoo.registry.bases import NamedBase
-    from zoo.registry.towers import NamedVision
 
     eyes = NamedVision.find(
         "siglip2-so400m", NamedBase.find("minicpm5-2b", read_registry()), read_registry()
@@ -266,13 +271,6 @@ def test_published_image_recipes_continue_a_text_model_and_report_text_scores(
 
 
 def test_caption_loss_is_the_full_model_s_and_trains_only_the_projector(checkpoint, photos):
-    from zoo.data.captions import read_captions
-    from zoo.hardware import choose_device
-    from zoo.registry import read_registry
-    from zoo.training.captioner import Captioner
-    from zoo.training.course import Course
-    from zoo.training.loop import Loop
-    from zoo.training.schedule import draw
 
     course = Course.plan(str(checkpoint("llama")), "graft", {}, read_registry(), vision="eyes")
     learner = Captioner(
@@ -292,6 +290,38 @@ def test_caption_loss_is_the_full_model_s_and_trains_only_the_projector(checkpoi
     losses = [loop.step(draws, number, 20) for number in range(20)]
     assert losses[0] == pytest.approx(float(expected), abs=1e-4) and losses[-1] < losses[0]
     assert labels[-1] == 1 and len(loop.parameters) == 4
+
+
+def test_a_request_s_image_path_starts_from_its_file(cli, trained):
+    Path("inbox").mkdir()
+    noise(0).save("inbox/a.png")
+    noise(1).save("a.png")
+    reply = cli(
+        "decide", trained("qwen"), write_lines("inbox/in.jsonl", [{"state": "", "images": ["a.png"]}])
+    ).json
+    model = zoo.load(trained("qwen"))
+    assert reply["answers"] == model.decide("", images=noise(0)).model_dump()["answers"]
+    assert reply["answers"] != model.decide("", images="a.png").model_dump()["answers"]
+
+
+@needs_shared
+def test_so400m_s_entry_matches_its_real_config_and_layout(tmp_path):
+    real = SHARED / "configs" / "siglip2-so400m-patch16-384"
+    options = read_registry().vision["siglip2-so400m"].options
+    assert graft(real).encoder.describe() == options
+
+    config = json.loads((real / "config.json").read_text()) | {"architectures": ["SiglipModel"]}
+    narrow = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
+    config["vision_config"] |= narrow
+    config["text_config"] |= narrow | {"vocab_size": 16, "projection_size": 16}
+    tower = graft(tiny.write_checkpoint(tmp_path / "so400m", "tower", config), **options | {"width": 16})
+    with torch.no_grad():
+        patches = (
+            tiny.full_model(tmp_path / "so400m").vision_model(tower.pixels([noise(0)])).last_hidden_state[0]
+        )
+        (features,) = tower.features([noise(0)], "cpu", torch.float32)
+    assert features.values.shape == (144, 64)
+    assert torch.allclose(features.values[13], patches[[50, 51, 74, 75]].flatten(), atol=1e-5)
 
 
 def test_images_without_eyes_are_refused(checkpoint, photos):

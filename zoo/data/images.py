@@ -32,7 +32,7 @@ def decode_base64(text: str) -> bytes:
         raise InputError(f"{text[:60]!r} is not base64") from None
 
 
-def as_source(image: Any) -> Source:
+def as_source(image: Any, folder: Path = Path()) -> Source:
     """Text is a path if such a file exists, and base64 otherwise. A server must decode text itself."""
     if isinstance(image, Path | bytes | Image.Image):
         return image
@@ -41,8 +41,8 @@ def as_source(image: Any) -> Source:
             f"an image must be a path, bytes, base64 or a PIL image; got a {type(image).__name__}"
         )
     try:
-        if len(image) <= LONGEST_PATH and Path(image).is_file():
-            return Path(image)
+        if len(image) <= LONGEST_PATH and (folder / image).is_file():
+            return folder / image
     except OSError:  # base64 can hold a run of letters too long for a file name
         pass
     try:

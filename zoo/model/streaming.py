@@ -1,11 +1,13 @@
 """Answering a stream of JSON Lines requests."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from queue import Queue
 from threading import Thread
 from typing import IO, Any
 
 from zoo.data.content import json_line, numbered_lines, parse_object
+from zoo.data.images import as_source
 from zoo.model.decider import Decider
 from zoo.plugins.errors import InputError, located
 from zoo.progress import say
@@ -36,6 +38,16 @@ def _ready_lines(source: IO[bytes], name: str) -> Iterator[list[tuple[str, bytes
             return
 
 
+def _with_paths(request: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """As in a file of rows, an image's path starts from the file's own folder."""
+    images = request.get("images")
+    if not images:
+        return request
+    return request | {
+        "images": [as_source(image, folder) for image in (images if isinstance(images, list) else [images])]
+    }
+
+
 def answer_lines(decider: Decider, source: IO[bytes], name: str, sink: IO[bytes]) -> int:
     """Write one line for each request, and return how many were refused."""
     refused = 0
@@ -44,7 +56,7 @@ def answer_lines(decider: Decider, source: IO[bytes], name: str, sink: IO[bytes]
         for where, line in batch:
             try:
                 with located(where):
-                    outcomes.append(decider.prepare(parse_object(line)))
+                    outcomes.append(decider.prepare(_with_paths(parse_object(line), Path(name).parent)))
             except InputError as error:
                 say(f"error: {error}")
                 outcomes.append(error)
