@@ -19,6 +19,7 @@ from zoo.data.questions import Question
 from zoo.data.rows import Row
 from zoo.scoring.metrics import metrics
 from zoo.scoring.predictions import predictions_for
+from zoo.tables.form import Form, Label
 from zoo.training.trust import fit_thresholds
 
 MARKUP = '</blockquote></svg><script>document.title="x"</script><img src=x> **bold** [a](b) | {{ 7*7 }} &amp;'
@@ -79,7 +80,8 @@ def bakeoff(splits=("selection", "test"), tfidf=1.0, rows=None):
     median = max((0, 1), key=lambda seed: arms["large"]["runs"][seed]["selection"]["nll"])
     result = {
         "name": "tickets", "winner": "large", "verdict": "inconclusive", "candidate": "tickets",
-        "summary": "large leads, but is not clearly better than small on nll.",
+        "folds": None if "test" in splits else 5, "chosen_on": "The selection rows chose.",
+        "summary": "No clear winner: large leads, but is not clearly better than small on nll.",
         "rule": {"kind": "interval", "incumbent": "small", "metric": "nll"}, "metric": "nll",
         "rule_sha256": "ab12" * 16, "rule_statement": "The rule was fixed before this run.",
         "rules": "v1.5-style", "device": "cpu", "overlap": {}, "failed": {}, "warnings": [],
@@ -101,7 +103,7 @@ def test_three_files_and_only_the_readable_two_quote_rows():
     page = write_report(result, evidence)
     html, markdown, data = (page.with_suffix(end).read_text("utf-8") for end in (".html", ".md", ".json"))
     assert json.loads(data) == {**result, "report": str(page)} and "private" not in data
-    for words in ("private", result["rule_sha256"], "no clear winner", "-0.300 (-0.700, +0.100)", "Brier"):
+    for words in ("private", result["rule_sha256"], "No clear winner", "-0.300 (-0.700, +0.100)", "Brier"):
         assert words in html and words in markdown
     assert result["trust"]["questions"]["stars"]["sentence"] in markdown
     assert r"\<script\>" in markdown and r"\*\*bold\*\* \[a\](b) \|" in markdown and "<b>" not in markdown
@@ -118,9 +120,16 @@ def test_matching_the_commonest_answer_is_learning_nothing():
 
 
 def test_a_winning_baseline_is_said_first():
-    assert findings(bakeoff()[0])[0].startswith("There is no clear winner: large leads")
+    assert findings(bakeoff()[0])[0].startswith("No clear winner: large leads")
     first, second, *_ = findings(bakeoff(tfidf=9)[0])
-    assert first.startswith("No arm beats the tfidf baseline") and "no clear winner" in second
+    assert first.startswith("No arm beats the tfidf baseline") and "No clear winner" in second
+
+
+def test_many_questions_are_summed_up():
+    rows = [replace(row, family=f"{row.family} {n // 4 % 2}") for n, row in enumerate(ticket_rows())]
+    result, _ = bakeoff(rows=rows)
+    count = sum(fit["threshold"] is not None for fit in result["trust"]["questions"].values())
+    assert f"Taken one by one, {count} of 8 questions have a threshold for review." in findings(result)
 
 
 def test_cross_validation_claims_no_test_rows():
@@ -164,6 +173,13 @@ def test_options_are_matched_by_name_and_questions_told_apart_within_a_family():
         ["default: Is it urgent?", "2", "50.0%", "50.0%"],
         ["default: which", "2", "50.0%", "100.0%"],
     ]
+
+
+def test_a_table_s_answers_are_shown_in_its_owner_s_values():
+    label = Label(type="score", instructions="stars", values=["1", "2"], descriptions={"1": "poor"})
+    rows = [Row("", "", label.question, gold, "stars", form=Form(labels={"stars": label})) for gold in (0, 1)]
+    (worst,) = answers.worst_mistakes(list(zip(rows, predictions_for(rows, [[0.9, 0.1]] * 2), strict=True)))
+    assert (worst.said, worst.truth) == ("1", "2")
 
 
 def test_one_bad_question_does_not_fill_the_worst_mistakes():

@@ -51,7 +51,8 @@ def _start(name: str, run: str) -> Any:
 @contextmanager
 def tracking(title: str, key: str) -> Iterator[Callable[[int, dict[str, float]], None]]:
     """Yields `log(step, values)`, which does nothing unless the environment names a tracker."""
-    run, trackers = re.sub(r"[^\w.]+", "-", f"{title[:80]} {key[:8]}").strip(".-"), []
+    run = re.sub(r"[^\w.]+", "-", f"{title[:80]} {key[:8]}").strip(".-")
+    trackers: list[Any] = []
 
     def log(step: int, values: dict[str, float]) -> None:
         for tracker in trackers:

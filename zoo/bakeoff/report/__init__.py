@@ -11,14 +11,14 @@ from zoo.files import home, replacing, write_json
 __all__ = ["findings", "image_findings", "interval", "leaderboard", "write_report"]
 
 
-def write_report(result: Result, evidence: Evidence | None = None) -> Path:
+def write_report(result: Result, evidence: Evidence) -> Path:
     """Returns the page's path."""
     from zoo.bakeoff.report.render import as_html, as_markdown
     from zoo.bakeoff.report.sections import document
 
     page = home() / "reports" / f"{result['name']}-{result['rule_sha256'][:8]}" / "report.html"
     write_json(page.with_suffix(".json"), {**result, "report": str(page)})
-    content = document(result, evidence or Evidence({}, {}))
+    content = document(result, evidence)
     for path, render in ((page, as_html), (page.with_suffix(".md"), as_markdown)):
         with replacing(path) as temporary:
             temporary.write_text(render(content), encoding="utf-8", errors="replace")

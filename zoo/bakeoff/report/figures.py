@@ -14,6 +14,8 @@ from zoo.scoring.predictions import Prediction
 from zoo.training.trust import outcomes
 
 MAX_POINTS = 120
+LEAST_COVERAGE = 0.1
+"""Below this share of rows, a curve's swings are luck, and would set its scale."""
 BARS = 20
 BASELINE_GREYS = (GREY, "#2b3038", "#b9a88f")
 
@@ -150,7 +152,10 @@ def coverage(
     threshold: float | None = None,
 ) -> Figure:
     """The threshold is marked on the first series."""
-    curves = {name: coverage_curve(own) for name, own in series.items()}
+    curves = {
+        name: [point for point in coverage_curve(own) if point[0] >= LEAST_COVERAGE]
+        for name, own in series.items()
+    }
     lowest = min(wanted or 1, 0.95, *(accuracy for curve in curves.values() for _, accuracy in curve))
     upward = Axis("accuracy on those rows", max(0, lowest - 0.05), 1, is_share=True)
     chart = Chart(Axis("rows handled, the surest first", is_share=True), upward)
@@ -158,7 +163,7 @@ def coverage(
     if wanted:
         chart.line([(0, wanted), (1, wanted)], GREY, 1, dashed=True)
     for name, curve in reversed(curves.items()):
-        chart.line([(0, curve[0][1]), *curve], paints[name])
+        chart.line([(LEAST_COVERAGE, curve[0][1]), *curve], paints[name])
     first = next(iter(series))
     top, right = outcomes(series[first])
     if threshold is not None and (handled := top >= threshold).any():

@@ -28,21 +28,19 @@ class Sections:
         self.result, self.evidence = result, evidence
         self.arm, self.split, self.paints = featured(result), shown_split(result), figures.colours(result)
         self.predictions = {
-            arm: evidence.runs[arm][typical_run(result, arm)][self.split]
-            for arm, _ in ranked(result)
-            if arm in evidence.runs
+            arm: evidence.runs[arm][typical_run(result, arm)][self.split] for arm, _ in ranked(result)
         }
-        self.own = self.predictions.get(self.arm, [])
-        self.answers = list(zip(evidence.rows[self.split], self.own, strict=True)) if self.own else []
+        self.own = self.predictions[self.arm]
+        self.answers = list(zip(evidence.rows[self.split], self.own, strict=True))
         self.rows = f"{typical_scores(result, self.arm)['n']:,} {split_name(result)} rows"
 
     def leaderboard(self) -> list[Part]:
-        result, folds = self.result, self.evidence.folds
+        result = self.result
+        how = "The selection rows are scored out of fold. " if result["folds"] else f"{result['chosen_on']} "
         rows = ", ".join(f"{count:,} {split}" for split, count in result["rows"].items())
-        how = f" In {folds}-fold cross-validation, each selection row was answered by a model that had not seen it."
         note = (
-            f"Means over seeds. Rows: {rows}.{how if folds else ''} The 95% intervals cover clusters of rows and "
-            f"seeds, for all challengers together. Latency is for one request, on {result['device']}."
+            f"{how}Rows: {rows}. Scores are means over seeds. The 95% intervals cover clusters of "
+            f"rows and seeds, for all challengers together. Latency is for one request, on {result['device']}."
         )
         return [
             Part(note, tables.leaderboard(result, with_seeds=True)),
@@ -58,14 +56,16 @@ class Sections:
                 f"For each question, with {trust['confidence']:.0%} confidence, handled answers are right at least "
                 "as often as the table says, on new rows that are like these."
             )
-            if self.evidence.folds and self.split == "selection":
+            if self.evidence.folds:
                 note += (
                     " The thresholds come from the folds' models, and the packaged one is trained again on all "
                     "rows, so for it the bound is an estimate."
                 )
+            else:
+                note += " The thresholds were fitted on the test rows."
+            if len(fits) > 1:
+                note += " A model with no fixed questions uses the last line; any other model, the rest."
             parts.append(Part(note, tables.thresholds(trust)))
-        if not self.own:
-            return parts
         series = self.predictions | {
             f"baseline: {name}": own[self.split]
             for name, own in self.evidence.baselines.items()
@@ -94,8 +94,6 @@ class Sections:
         return parts
 
     def calibration(self) -> list[Part]:
-        if not self.own:
-            return []
         charts = [figures.reliability(arm, own, self.paints[arm]) for arm, own in self.predictions.items()]
         charts += figures.reliability_by_kind(self.arm, self.own, self.paints[self.arm])
         note = (
@@ -119,7 +117,7 @@ class Sections:
 
     def mistakes(self) -> list[Part]:
         if not (found := answers.worst_mistakes(self.answers)):
-            return [Part(f"{self.arm} gave no wrong answer on {self.rows}.")] if self.answers else []
+            return [Part(f"{self.arm} gave no wrong answer on {self.rows}.")]
         note = (
             f"The wrong answers that {self.arm} was surest of, taking each question in turn. "
             "Check whether the label is what is wrong. "

@@ -60,11 +60,12 @@ def thresholds(trust: Result) -> Table:
 
 
 def family_scores(result: Result) -> Table:
-    flagged, keys = unlearned(result), ("nll", "brier", "ece", "intelligence")
+    flagged, keys = unlearned(result), ("nll", "brier", "ece")
     rows = [
         [
             family + " (learned nothing)" * (family in flagged),
             *(number(own["n"]), percent(own["accuracy"]), *(number(own[key]) for key in keys)),
+            number(own["intelligence"], 1),
         ]
         for family, own in typical_scores(result, featured(result))["by_family"].items()
     ]
@@ -88,16 +89,13 @@ def family_accuracy(result: Result) -> Table:
 
 
 def runs(result: Result) -> Table:
-    keys, metric, split = (
-        ("accuracy", "nll", "brier", "ece", "intelligence"),
-        result["metric"],
-        shown_split(result),
-    )
+    keys, metric, split = ("accuracy", "nll", "brier", "ece"), result["metric"], shown_split(result)
     kinds = [kind for kind in KINDS if kind in typical_scores(result, featured(result))["competence"]]
     rows = [
         [
             *(run.get("candidate") or f"{name}, seed {run['seed']}", number(run["selection"][metric])),
-            *(number(run[split][key]) for key in (*keys, "band")),
+            *(number(run[split][key]) for key in keys),
+            *(number(run[split][key], 1) for key in ("intelligence", "band")),
             *(number(run[split]["competence"].get(kind), 1) for kind in kinds),
         ]
         for name, arm in ranked(result)
@@ -108,12 +106,15 @@ def runs(result: Result) -> Table:
 
 
 def effort(result: Result) -> Table:
-    keys, rows = ("parameters", "rows", "steps", "tokens", "teacher_rows", "anchor_rows", "too_long"), []
-    for name, arm in ranked(result):
-        if own := arm["runs"][0]["training"]:
-            overrides = ", ".join(f"{key}={value}" for key, value in arm["overrides"].items()) or "-"
-            figures = [*(number(own[key]) for key in keys), duration(own["seconds"])]
-            rows.append([name, arm["base"], arm["layers"], arm["recipe"], overrides, *figures])
+    trained = [(name, arm, own) for name, arm in ranked(result) if (own := arm["runs"][0]["training"])]
+    rare = [
+        key for key in ("teacher_rows", "anchor_rows", "too_long") if any(own[key] for *_, own in trained)
+    ]
+    keys, rows = ("parameters", "rows", "steps", "tokens", *rare), []
+    for name, arm, own in trained:
+        overrides = ", ".join(f"{key}={value}" for key, value in arm["overrides"].items()) or "-"
+        figures = [*(number(own[key]) for key in keys), duration(own["seconds"])]
+        rows.append([name, arm["base"], arm["layers"], arm["recipe"], overrides, *figures])
     counts = (key.replace("_", " ") for key in keys)
     return Table(["arm", "base", "layers", "recipe", "overrides", *counts, "time"], rows)
 

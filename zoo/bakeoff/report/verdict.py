@@ -33,11 +33,7 @@ def _winning_baseline(result: Result) -> list[str]:
 
 def headline(result: Result) -> list[str]:
     """The verdict, after any baseline that wins."""
-    summary = result["summary"]
-    is_open = result["verdict"] == "inconclusive" and len(result["arms"]) > 1
-    if is_open and "no clear winner" not in summary.lower():
-        summary = f"There is no clear winner: {summary}"
-    return [*_winning_baseline(result), summary]
+    return [*_winning_baseline(result), result["summary"]]
 
 
 def learned_nothing(own: Result, commonest: Result) -> bool:
@@ -77,16 +73,24 @@ def alarms(result: Result) -> list[str]:
     ]
 
 
+def _listed(names: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
 def _trust(result: Result) -> list[str]:
     if not (trust := result.get("trust")):
         return []
-    fits = trust["questions"]
-    if len(fits) > MAX_NAMED or list(fits) == [DEFAULT_FAMILY]:
+    fits, found = trust["questions"], []
+    if len(fits) > MAX_NAMED:
+        count = sum(fit["threshold"] is not None for fit in fits.values())
+        found.append(f"Taken one by one, {count} of {len(fits)} questions have a threshold for review.")
+    if found or list(fits) == [DEFAULT_FAMILY]:
         fits = {"all rows together": trust["overall"]}
-    return [
-        f"On {name}, {'' if fit['threshold'] is None else 'the model '}{fit['sentence']}."
-        for name, fit in fits.items()
-    ]
+    alike: dict[str, list[str]] = {}
+    for name, fit in fits.items():
+        subject = "" if fit["threshold"] is None else "the model "
+        alike.setdefault(subject + fit["sentence"], []).append(name)
+    return found + [f"On {_listed(names)}, {sentence}." for sentence, names in alike.items()]
 
 
 def image_findings(scores: Result, text_scores: Result | None = None) -> list[str]:
@@ -154,6 +158,8 @@ def details(result: Result) -> list[str]:
             scores = ", ".join(f"{key} {number(run['test'][key])}" for key in ("accuracy", "nll", "ece"))
             found.append(f"The packaged model{seed} scores {scores} on test rows.")
         found += run["faults"]
+    if result["folds"]:
+        found.append(result["chosen_on"])
     return [*found, *result["warnings"], f"{result['rule_statement']} SHA-256 {result['rule_sha256'][:16]}."]
 
 
