@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import sys
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 
 import openpyxl
@@ -18,6 +18,7 @@ from zoo.data.datasets import columns_given, read_dataset
 from zoo.data.splits import make_splits
 from zoo.plugins import InputError
 from zoo.registry import read_registry
+from zoo.tables.times import read_times
 
 HEADER = ["id", "subject", "body", "team", "urgent", "stars"]
 TICKETS = [
@@ -115,12 +116,14 @@ def test_every_format_gives_the_same_rows(clean):
 @pytest.mark.parametrize(
     ("labels", "kind", "values"),
     [
-        (["0", "1", "1.0"], "noul", ["0", "1.0"]),
+        (["0", "1", "1.0"], "noul", ["0", "1"]),
         (["WAHR", "FALSCH"], "noul", ["FALSCH", "WAHR"]),
         (["5", "1", "2,0"], "score", ["1", "2", "3", "4", "5"]),
         (["High", "Low", "Medium"], "score", ["Low", "Medium", "High"]),
         (["404", "200", "500"], "choice", ["200", "404", "500"]),
         (["01", "02", "03"], "choice", ["01", "02", "03"]),
+        (["1E+00", "\uff12", "3"], "score", ["1", "2", "3"]),
+        (["tech.", "tech", "\uff54\uff45\uff43\uff48", "sales"], "choice", ["sales", "tech"]),
         (["F", "M"], "choice", ["F", "M"]),
         (["yes", "yes", "no", "maybe", "Y", "none"], "choice", ["maybe", "no", "none", "yes"]),
     ],
@@ -135,10 +138,11 @@ def test_the_values_tell_the_kind_of_question(labels, kind, values):
     [
         ("text,x\na,b\nc, d,e\n", "line 3: 3 cells stand under 2 column names"),
         ('text,x\na,b\n"c,d\ne,f\n', "line 3: a quoted cell does not end"),
-        ("text,x,X \na,b,c\n".replace("X ", "x"), "columns 2 and 3 are both called 'x'"),
+        ("text,x,x\na,b,c\n", "columns 2 and 3 are both called 'x'"),
         ("Title\ntxet;x\na;b\n", "unknown column 'text'; did you mean 'txet'"),
         ("text,x\na,EU\nb,NA\n", "line 3, column 'x': 'NA' could be a class or a missing label"),
         ("text,x\n" + "a,yes\nb,no\n" * 6 + "c,yse\n", "line 14, column 'x': 'yse' stands among yes and no"),
+        ("text,x\na,1\nb,2\nc,about 3\n", "line 4, column 'x': 'about 3' stands among numbers"),
         ("text,x\na,1.250\nb,2\n", "line 2, column 'x': '1.250' could be a decimal or thousands"),
         ("text,x\n" + "".join(f"a,{n}.5\n" for n in range(30)), "30 different amounts"),
         ("text,x\na,\n", "column 'x': it holds no labels"),
@@ -220,6 +224,13 @@ def test_splits_follow_a_group_or_a_time_column():
     assert {row.state for row in timed.train} == {f"row {n}" for n in range(42)}
     with pytest.raises(InputError, match=r"line 3, column 'day'.*either the day or the month"):
         rows_of(saved(as_csv([["text", "x", "user", "day"], *rows[:5]])), "text", "x", time="day")
+
+
+@pytest.mark.parametrize(
+    "text", ["2026/1/15", "15.01.26", "1/15/2026 12:00 AM", "15-Jan-26", "January 15, 2026"]
+)
+def test_a_date_is_read_in_its_usual_forms(text):
+    assert read_times({text: "here"})[text] == datetime(2026, 1, 15, tzinfo=UTC).timestamp()
 
 
 def test_the_tables_of_a_dataset_entry_share_their_questions():

@@ -9,12 +9,12 @@ from decimal import Decimal
 from typing import Any
 
 INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff"))
-NUMBER = re.compile(r"[+-]?(\d{1,15}([.,]\d{0,17})?|[.,]\d{1,17})", re.ASCII)
+NUMBER = re.compile(r"[+-]?(\d{1,15}([.,]\d{0,17})?|[.,]\d{1,17})(e[+-]?\d{1,2})?", re.ASCII)
 # Spreadsheets write their TRUE and FALSE in the user's language.
 NO = {"no", "n", "false", "f", "0", "nein", "falsch", "non", "faux", "falso", "nee", "onwaar", "não"}
 YES = {"yes", "y", "true", "t", "1", "ja", "wahr", "oui", "vrai", "sí", "si", "sì", "sim", "waar"}
 YES |= {"verdadero", "verdadeiro", "vero"}
-MISSING = {"n/a", "na", "n.a.", "null", "nan", "none", "-", "--", "\u2013", "\u2014", "?", "\\n", "<na>"}
+MISSING = {"n/a", "na", "n.a", "null", "nan", "none", "-", "--", "\u2013", "\u2014", "?", "\\n", "<na>"}
 MISSING |= {"#n/a", "#value!", "#ref!", "#div/0!", "#name?", "#num!", "#null!"}
 
 
@@ -52,9 +52,15 @@ def name_key(cell: Any) -> str:
     return " ".join(re.sub(r"[_-]", " ", text_of(cell)).casefold().split())
 
 
+def label_key(text: str) -> str:
+    """`Billing`, `billing.` and the same in full-width letters are one label."""
+    folded = unicodedata.normalize("NFKC", text).casefold()
+    return folded.removesuffix(".") or folded
+
+
 def number(text: str) -> Decimal | None:
     """With a decimal point or a decimal comma."""
-    text = text.replace("\u2212", "-")
+    text = label_key(text).replace("\u2212", "-")
     return Decimal(text.replace(",", ".")) if NUMBER.fullmatch(text) else None
 
 
@@ -63,5 +69,5 @@ def plain(value: Decimal) -> str:
 
 
 def yes_or_no(text: str) -> bool | None:
-    word = text.casefold() if (value := number(text)) is None else plain(value)
+    word = label_key(text) if (value := number(text)) is None else plain(value)
     return True if word in YES else False if word in NO else None

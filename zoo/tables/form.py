@@ -11,7 +11,7 @@ from zoo.data.questions import MAX_OPTIONS, Question
 from zoo.kinds import Kind
 from zoo.plugins.errors import InputError, unknown
 from zoo.registry.fields import Entry
-from zoo.tables.cells import MISSING, number, spelling, text_of, yes_or_no
+from zoo.tables.cells import MISSING, label_key, number, spelling, text_of, yes_or_no
 
 Value = Annotated[str, BeforeValidator(spelling), Field(min_length=1)]
 
@@ -33,13 +33,13 @@ class Label(Entry):
     def _consistent(self) -> Self:
         if self.type == "noul" and (len(self.values) != 2 or yes_or_no(self.values[0])):
             raise InputError("a noul has two `values`: the one for no, then the one for yes")
-        folded = [value.casefold() for value in self.values]
-        if twice := [value for value in self.values if folded.count(value.casefold()) > 1]:
+        folded = [label_key(value) for value in self.values]
+        if twice := [value for value in self.values if folded.count(label_key(value)) > 1]:
             raise InputError(f"{twice[-1]!r} is among the `values` twice")
         for value in (*self.descriptions, *self.same.values()):
             if value not in self.values:
                 raise unknown("value", value, self.values)
-        if both := [value for value in (*self.same, *self.blank) if value.casefold() in folded]:
+        if both := [value for value in (*self.same, *self.blank) if label_key(value) in folded]:
             raise InputError(f"{both[0]!r} is under `same` or `blank`, so take it out of `values`")
         return self
 
@@ -65,8 +65,8 @@ class Label(Entry):
             for own, index in zip(meanings, spelt.values(), strict=True)
             if own is not None and meanings.count(own) == 1
         }
-        found |= {value.casefold(): index for value, index in spelt.items()}
-        return found | dict.fromkeys(["", *(value.casefold() for value in self.blank)])
+        found |= {label_key(value): index for value, index in spelt.items()}
+        return found | dict.fromkeys(["", *(label_key(value) for value in self.blank)])
 
     def _meaning(self, text: str) -> Decimal | bool | None:
         return yes_or_no(text) if self.type == "noul" else number(text)
@@ -74,7 +74,7 @@ class Label(Entry):
     def index(self, cell: Any) -> int | None:
         """The option that a cell names, or None if it is blank."""
         text = spelling(cell)
-        for key in (text.casefold(), self._meaning(text)):
+        for key in (label_key(text), self._meaning(text)):
             if key in self._indices:
                 return self._indices[key]
         raise unknown("label", text, self.values)

@@ -10,13 +10,13 @@ from itertools import pairwise
 from zoo.data.questions import MAX_OPTIONS
 from zoo.kinds import Kind
 from zoo.plugins.errors import InputError
-from zoo.tables.cells import MISSING, number, plain, yes_or_no
+from zoo.tables.cells import MISSING, label_key, number, plain, yes_or_no
 from zoo.tables.form import Label
 
 MAX_WHOLE_LEVELS = 11
 MAX_LEVELS = 21
-MOSTLY = 0.9
-"""A column with this share of numbers, or of yes and no, is taken to have slips in the rest."""
+MOSTLY_NUMBERS, MOSTLY_YES_OR_NO = 0.5, 0.9
+"""A column with more than this share of them may have slips in the rest."""
 GROUPED_OR_DECIMAL = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 SCALES = (
     ("very low", "low", "normal", "medium", "moderate", "high", "very high", "urgent", "critical"),
@@ -38,7 +38,7 @@ class Inferred:
 def _usual(counts: Counter[str], key: Callable[[str], Hashable]) -> dict[Hashable, str]:
     """The commonest spelling of each value. The order of the rows has no say."""
     usual: dict[Hashable, str] = {}
-    for text in sorted(counts, key=lambda text: (counts[text], text)):
+    for text in sorted(counts, key=lambda text: (counts[text], text.isascii(), -len(text), text)):
         usual[key(text)] = text
     return usual
 
@@ -55,14 +55,14 @@ def _levels(numbers: list[Decimal]) -> list[Decimal] | None:
     return numbers if len(steps) == 1 and 2 < len(numbers) <= MAX_WHOLE_LEVELS and numbers[0] < 100 else None
 
 
-def _strays(counts: Counter[str], fits: Callable[[str], bool], what: str) -> dict[str, str]:
+def _strays(counts: Counter[str], fits: Callable[[str], bool], share: float, what: str) -> dict[str, str]:
     odd = [text for text in counts if not fits(text)]
-    is_few = sum(counts[text] for text in odd) <= (1 - MOSTLY) * counts.total()
+    is_few = sum(counts[text] for text in odd) < (1 - share) * counts.total()
     return dict.fromkeys(odd if is_few else (), f"stands among {what}")
 
 
 def _values(counts: Counter[str]) -> tuple[Kind, list[str], dict[str, str]]:
-    given = Counter({text: count for text, count in counts.items() if text.casefold() not in MISSING})
+    given = Counter({text: count for text, count in counts.items() if label_key(text) not in MISSING})
     if given and all(yes_or_no(text) is not None for text in given):
         usual = _usual(given, yes_or_no)
         return "noul", [usual.get(False, "no"), usual.get(True, "yes")], {}
@@ -74,14 +74,14 @@ def _values(counts: Counter[str]) -> tuple[Kind, list[str], dict[str, str]]:
         levels = _levels(distinct)
         values = [usual[own] if own % 1 else plain(own) for own in levels or distinct]
         return "score" if levels else "choice", values, doubts
-    usual = _usual(counts, str.casefold)
+    usual = _usual(counts, label_key)
     for scale in SCALES:
-        if len(words := {text.casefold() for text in given}) > 2 and words <= set(scale):
+        if len(words := {label_key(text) for text in given}) > 2 and words <= set(scale):
             ordered = [usual[word] for word in ("none", *scale) if word in usual]
             return "score", ordered, {}
-    doubts = _strays(given, lambda text: text in numbers, "numbers")
-    doubts |= _strays(given, lambda text: yes_or_no(text) is not None, "yes and no")
-    markers = [text for text in counts.keys() - given.keys() if text.casefold() != "none"]
+    doubts = _strays(given, lambda text: text in numbers, MOSTLY_NUMBERS, "numbers")
+    doubts |= _strays(given, lambda text: yes_or_no(text) is not None, MOSTLY_YES_OR_NO, "yes and no")
+    markers = [text for text in counts.keys() - given.keys() if label_key(text) != "none"]
     doubts |= dict.fromkeys(markers, "could be a class or a missing label")
     return "choice", sorted(usual.values(), key=str.casefold), doubts
 
@@ -89,11 +89,11 @@ def _values(counts: Counter[str]) -> tuple[Kind, list[str], dict[str, str]]:
 def _same_answers(values: Iterable[str], counts: Counter[str]) -> dict[str, str]:
     """In a choice such as yes, no or maybe, `Y` is still `yes`. Single letters alone prove nothing."""
     answers = Counter({text: counts[text] for text in values if yes_or_no(text) is not None})
-    if not {"yes", "no"} <= {text.casefold() for text in answers}:
+    if not {"yes", "no"} <= {label_key(text) for text in answers}:
         return {}
     usual = _usual(answers, yes_or_no)
     short = {"y", "n", "true", "false", "yes", "no"}
-    found = {text: usual[yes_or_no(text)] for text in answers if text.casefold() in short}
+    found = {text: usual[yes_or_no(text)] for text in answers if label_key(text) in short}
     return {text: value for text, value in found.items() if text != value}
 
 

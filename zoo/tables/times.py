@@ -4,12 +4,13 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import product
 
 from zoo.plugins.errors import InputError
 from zoo.tables.cells import number
 
-LOCAL_DATE = re.compile(r"(\d{1,4})[./-](\d{1,2})[./-](\d{1,4}),?\s*(.*)")
 CLOCKS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
+NAMED_MONTHS = ("%d %b %Y", "%d %b %y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
 
 
 def _seconds(moment: datetime) -> float:
@@ -19,13 +20,12 @@ def _seconds(moment: datetime) -> float:
 def _read(text: str, is_day_first: bool) -> float | None:
     with suppress(ValueError):
         return _seconds(datetime.fromisoformat(text))
-    if not (parts := LOCAL_DATE.fullmatch(text)):
-        return None
-    year = "%Y" if len(parts[3]) > 2 else "%y"
-    day = "%Y %m %d" if len(parts[1]) == 4 else f"%d %m {year}" if is_day_first else f"%m %d {year}"
-    for clock in CLOCKS:
-        with suppress(ValueError):
-            return _seconds(datetime.strptime(" ".join(parts.groups()).strip(), day + clock))
+    spaced, start = " ".join(re.split(r"[\s,./-]+", text)), "%d %m" if is_day_first else "%m %d"
+    days = NAMED_MONTHS if re.search("[A-Za-z]{3}", text) else (f"{start} %Y", f"{start} %y", "%Y %m %d")
+    for day, clock in product(days, CLOCKS):
+        if (day + clock).count(" ") == spaced.count(" ") and clock.count(":") == spaced.count(":"):
+            with suppress(ValueError):
+                return _seconds(datetime.strptime(spaced, day + clock))
     return None
 
 
