@@ -9,7 +9,7 @@ import random
 from zoo.data.questions import Question
 from zoo.data.rows import Row
 
-SIZES = {"train": 600, "calibration": 120, "selection": 150, "test": 150}
+SIZES = {"train": 600, "calibration": 180, "selection": 150, "test": 240}
 HELD_OUT_WORDINGS = 4
 
 PROBLEMS = {
@@ -51,13 +51,17 @@ DEADLINES = [
         "There is no rush.", "Next month is fine.", "Take your time.", "This can wait.",
         "Look at it whenever you can.", "It is low priority.", "Any time this year will do.",
         "It is not urgent.", "Deal with it when things are quiet.", "A few weeks is soon enough.",
-        "I am in no hurry.", "Later on is all right.", "Get to it at your leisure.", "Sometime next quarter works.",
+        "I am in no hurry.", "Later on is all right.", "Get to it at your leisure.", "Next quarter works.",
+        "No need to rush, a later week suits me.", "Whenever you have spare time is fine.",
+        "I can wait a month or two.", "Treat it as a minor task for later.",
     ],
     [
         "I need this fixed today.", "This is urgent.", "It must be solved within the hour.",
         "Please act immediately.", "This cannot wait.", "I need an answer right now.",
         "It is top priority.", "My deadline is tonight.", "Do it as soon as possible.", "Every minute counts.",
-        "Sort it out at once.", "This is an emergency.", "It has to be done by noon.", "I need help straight away.",
+        "Sort it out at once.", "This is an emergency.", "It has to be done by noon.", "Help me straight away.",
+        "I urgently need a response.", "Someone must look at it right away.",
+        "It needs your immediate attention.", "We have an emergency and need you today.",
     ],
 ]  # fmt: skip
 TONES = [
@@ -85,7 +89,7 @@ TONES = [
 ]  # fmt: skip
 QUESTIONS = {
     "team": Question("choice", "Which team should handle this ticket?", dict.fromkeys(PROBLEMS)),
-    "urgent": Question("noul", "Is the ticket urgent?"),
+    "urgent": Question("noul", "Is the ticket urgent?", {"true": "needed right now", "false": "no rush"}),
     "mood": Question("score", "How does the customer feel?", ["angry", "neutral", "pleased"]),
 }
 

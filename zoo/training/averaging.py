@@ -50,6 +50,7 @@ def average(members: Sequence[Weights], names: Sequence[str], head: HeadChoice =
         **changes,
         temperatures={},
         image_temperatures={},
+        thresholds={},
         questions=first.spec.questions if same_questions else {},
     )
 

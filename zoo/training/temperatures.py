@@ -68,7 +68,9 @@ def refit(
             if fault:
                 label = f"{kind} with images" if has_images else kind
                 faults.append(f"The temperature of {label} is at the edge of its range: {fault}.")
-    return weights.with_spec(temperatures=tables[False], image_temperatures=tables[True]), faults
+    return weights.with_spec(
+        temperatures=tables[False], image_temperatures=tables[True], thresholds={}
+    ), faults
 
 
 def fit_temperature(rows: Sequence[Row], logits: Sequence[Floats]) -> tuple[float, str | None]:
