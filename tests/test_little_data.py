@@ -126,3 +126,15 @@ def test_given_test_rows_are_scored_by_the_refitted_model_and_set_no_threshold(c
     assert find_model("toys").weights.spec.thresholds == {
         name: fit["threshold"] for name, fit in fits.items()
     }
+
+
+def test_an_entry_names_its_columns_and_an_existing_model_meets_only_rows_that_are_new_to_it(checkpoint):
+    zoo.train(checkpoint("bert"), table("old.csv", range(10)), "old", set=QUICK, **COLUMNS)
+    lines = [
+        f'[bakeoffs.toys]\ntrain = "{table()}"\ntext = "text"\nlabel = ["colour", "ball"]\nfolds = 2\nseeds = [0]',
+        f'arms = {{ old = {{ candidate = "old" }}, new = {{ base = "{checkpoint("bert")}" }} }}',
+    ]
+    Path("toys.toml").write_text("\n".join(lines))
+    result = zoo.run_bakeoff("toys.toml", set=QUICK)
+    assert (result["rows"], result["overlap"]) == ({"train": 48, "selection": 32}, {"selection": 16})
+    assert [arm["runs"][0]["selection"]["n"] for arm in result["arms"].values()] == [32, 32]

@@ -11,7 +11,9 @@ import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
+import tiny
 from support import read_lines, write_lines
+from test_vision import TOWER, noise
 
 import zoo
 from zoo.model.answers import NoulAnswer
@@ -129,6 +131,26 @@ def test_a_model_trained_on_rows_scores_the_columns_that_are_named(cli, trained)
         io.StringIO(cli("decide", trained("llama"), name, "--text", "note").out), delimiter=";"
     )
     assert row["note"] == "a big, red ball" and row["size_answer"] in ("small", "big", "large")
+
+
+def test_a_table_of_photos_trains_and_is_scored(cli, checkpoint):
+    tiny.write_checkpoint(Path("tower").absolute(), "tower", TOWER)
+    Path("registry.toml").write_text('[vision.eyes]\nplugin = "graft"\nsource = "./tower"')
+    for number in range(12):
+        noise(number, tint=number % 2).save(f"{number}.png")
+    name = as_excel_saves("t.csv", [["photo", "red"], *([f"{n}.png", 1 - n % 2] for n in range(12))])
+    options = {"base": checkpoint("llama"), "vision": "eyes", "folds": 2, "set": {"max_steps": 1}}
+    assert list(zoo.run_bakeoff(name, image="photo", label="red", **options)["baselines"]) == ["commonest"]
+    cli(
+        "decide",
+        "t",
+        as_excel_saves("new.csv", [["n", "photo"], [1, "1.png"], [2, "x.png"]]),
+        "--out",
+        "o.csv",
+        code=2,
+    )
+    _, found, lost = read_back("o.csv")
+    assert found[2] in ("0", "1") and "x.png is missing" in lost[-1]
 
 
 class StandIn:

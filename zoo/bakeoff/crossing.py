@@ -77,6 +77,6 @@ class Crossing:
         )
         return (
             f"The winner was chosen by {len(self.folds)}-fold cross-validation on {len(self.whole.selection):,} "
-            "rows, each scored by a model that had not seen it, and then trained again on all the rows. "
+            "labels, each predicted by a model that had not seen its row, and then trained again on all the rows. "
             f"Its temperatures and review thresholds come from those same out-of-fold answers. {tested}"
         )

@@ -54,7 +54,8 @@ class Entrant:
 
     @property
     def losses(self) -> list[list[float]]:
-        return [losses_of(run) for run in self.folds or [self.source] if isinstance(run, Run)]
+        own = [self.source] if isinstance(self.source, Run) else []
+        return [losses_of(run) for run in self.folds or own]
 
     def refit(self) -> None:
         """After cross-validation, train on all the rows, and keep the out-of-fold temperatures."""

@@ -57,7 +57,13 @@ def run_bakeoff(
     With one `base` or several, the target is the data itself. For a table, `columns` are `text`, `label` and
     the other keys of `Columns`. The arguments from `test` to `untrained` stand for a bake-off's keys.
     """
-    keys = {"test": test and str(test), "recipe": recipe, "seeds": seeds, "set": set, "folds": folds}
+    keys: dict[str, Any] = {
+        "test": test and str(test),
+        "recipe": recipe,
+        "seeds": seeds,
+        "set": set,
+        "folds": folds,
+    }
     keys |= {"accuracy": accuracy, "untrained": untrained or None}
     given = {key: value for key, value in keys.items() if value is not None}
     name, named = name and check_name(name), columns_given(**columns)
@@ -136,7 +142,7 @@ def run_plan(plan: Plan, device: Device, replace: bool) -> dict[str, Any]:
         "chosen_on": plan.crossing.statement if plan.crossing else HELD_OUT_STATEMENT,
         "trust": winner and winner.trust,
         "questions": plan.entry.questions,
-        "warnings": [*([plan.crossing.statement] if plan.crossing else []), *plan.warnings(), *unscored],
+        "warnings": [*plan.warnings(), *unscored],
     }
     if decision.winner and isinstance(plan.arms[decision.winner], Endpoint):
         result["warnings"].append(f"{decision.winner} is a URL, so no model was packaged as {plan.name}.")

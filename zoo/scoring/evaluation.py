@@ -38,7 +38,8 @@ def evaluate(
     refuse_overwrite(predictions, data)
     registry = read_registry()
     found = None if is_endpoint(model) else find_model(model, registry)
-    splits = read_dataset(str(data), registry, columns_given(**columns), found and found.weights.spec.table)
+    known = found.weights.spec.table if found else None
+    splits = read_dataset(str(data), registry, columns_given(**columns), known)
     rows = [row for row in evaluation_rows(splits) if not row.kl_only]
     if found is None:
         if not rows:

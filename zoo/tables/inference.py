@@ -106,6 +106,8 @@ def infer(column: str, counts: Counter[str]) -> Inferred:
         raise InputError(f"it holds {len(values)} different values, and a label takes at most {MAX_OPTIONS}")
     same = _same_answers(values, counts) if kind == "choice" else {}
     words = " ".join(column.replace("_", " ").lower().split()).rstrip("?")
-    instructions = f"{words.capitalize()}?" if kind == "noul" or "?" in column else f"What is the {words}?"
+    instructions = f"Rate the {words}." if kind == "score" else f"What is the {words}?"
+    if kind == "noul" or "?" in column:
+        instructions = f"{words.capitalize()}?"
     kept = [value for value in values if value not in same]
     return Inferred(Label(type=kind, instructions=instructions, values=kept, same=same), doubts)

@@ -149,8 +149,12 @@ class Labelled:
                 if gold is not None:
                     rows.append(
                         Row(
-                            *(f"{own.get('id') or f'{path.name}:{record.line}'}/{name}", state),
-                            *(label.question, gold, name, own.get("group", "").casefold() or None),
+                            id=f"{own.get('id') or f'{path.name}:{record.line}'}/{name}",
+                            state=state,
+                            question=label.question,
+                            gold=gold,
+                            family=name,
+                            group=own.get("group", "").casefold() or None,
                             images=images,
                             time=times[own["time"]] if "time" in own else None,
                             form=form,

@@ -31,7 +31,7 @@ def _read(text: str, is_day_first: bool) -> float | None:
 
 def read_times(places: Mapping[str, str]) -> dict[str, float]:
     """`places` gives where each distinct text first stands. One order of day and month must fit them all."""
-    numbers = {text: float(value) for text in places if (value := number(text)) is not None}
+    numbers = {text: float(amount) for text in places if (amount := number(text)) is not None}
     if len(numbers) == len(places):
         return numbers
     readings = [

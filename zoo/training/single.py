@@ -23,6 +23,7 @@ def plan_one(
     data: str | Path | None,
     needed: tuple[str, ...],
     columns: Columns | None = None,
+    /,
     **arm: Any,
 ) -> tuple[Course, Splits, int]:
     """Check one arm given as arguments, read its data, and split off the `needed` parts."""
