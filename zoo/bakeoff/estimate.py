@@ -9,14 +9,15 @@ from zoo.data.rows import Row
 from zoo.data.splits import MAX_HELD_OUT_ROWS
 from zoo.files import digest_of
 from zoo.hardware import matmul_rate, token_budget
-from zoo.model.layouts import as_text
+from zoo.model.layouts import Compact, as_text
 from zoo.plugins import Device
 from zoo.training.course import Course
 from zoo.training.learner import activation_bytes
-from zoo.training.run import Run
+from zoo.training.run import MAX_CALIBRATION_ROWS, Run
 from zoo.training.schedule import total_draws
 
 CHARACTERS_A_TOKEN = 4.2
+LIBRARY_BYTES = 1 << 30
 ASSUMED_TOKENS = 250
 """In a row of a dataset that is not downloaded yet."""
 MARKUP_TOKENS = {"compact": 6, "strands": 75, "ptr14": 50}
@@ -26,11 +27,8 @@ SHARE_OF_PEAK = {False: 0.55, True: 0.25}
 
 def _tokens_a_row(rows: Sequence[Row]) -> float:
     some = rows[:: max(1, len(rows) // 1000)]
-    texts = (
-        as_text(part)
-        for row in some
-        for part in (row.state, row.question.instructions, row.question.criteria)
-    )
+    texts = [text for row in some for text in (as_text(row.state), as_text(row.question.instructions))]
+    texts += [text for row in some for text in Compact.option_texts(row.question)]
     return sum(map(len, texts)) / len(some) / CHARACTERS_A_TOKEN
 
 
@@ -42,6 +40,7 @@ def _cost(course: Course, counts: dict[str, int], tokens: float, device: Device)
     tokens += MARKUP_TOKENS[course.first_settings.layout]
     if course.vision and course.vision.entry.source:
         tokens += course.vision.eyes.tower.tokens or 0
+    counts = counts | {"calibration": min(counts.get("calibration", 0), MAX_CALIBRATION_ROWS)}
     flops, steps = 2 * linear * tokens * sum(n for split, n in counts.items() if split != "train"), 0
     for stage in course.stages:
         settings = stage.settings
@@ -57,7 +56,8 @@ def _cost(course: Course, counts: dict[str, int], tokens: float, device: Device)
         "steps": steps,
         "parameters": int(parameters),
         "seconds_a_run": flops / matmul_rate(device) / SHARE_OF_PEAK[device.is_gpu],
-        "memory_bytes": int(parameters * size + activations + 2**30),
+        "weight_bytes": int(parameters * size),
+        "memory_bytes": int(parameters * size + activations + LIBRARY_BYTES),
     }
 
 
@@ -112,10 +112,15 @@ def dry_run(plan: Plan, device: Device) -> dict[str, Any]:
             **cost,
             "seconds": cost["seconds_a_run"] * len(to_train),
         }
-        if cost["memory_bytes"] > device.memory:
-            warnings.append(f"{name} may not fit in the {device.memory / 2**30:.0f} GB of {device.name}.")
+    # Latency is measured with a model of each arm loaded at once.
+    together = LIBRARY_BYTES + sum(arm.get("weight_bytes", 0) for arm in arms.values())
+    memory = max(together, *(arm.get("memory_bytes", 0) for arm in arms.values()))
+    if memory > device.memory:
+        warnings.append(f"This may not fit in the {device.memory / 2**30:.0f} GB of {device.name}.")
     if is_local and any(row.images for row in plan.splits.train):
         warnings.append("The time does not include encoding each image, once for each tower.")
+    if any(len(course.stages) > 1 or course.first_settings.anchor_weight for course in plan.courses.values()):
+        warnings.append("Stages and anchors that runs share are counted for each run, though computed once.")
     if any(stage.settings.teacher for course in plan.courses.values() for stage in course.stages):
         warnings.append("The time does not include any labelling by a teacher.")
     return {
@@ -130,6 +135,6 @@ def dry_run(plan: Plan, device: Device) -> dict[str, Any]:
         "overlap": plan.splits.overlap if is_local else {},
         "arms": arms,
         "estimated_seconds": sum(arm["seconds"] for arm in arms.values()) + max(refits.values(), default=0),
-        "estimated_memory_bytes": max(arm.get("memory_bytes", 0) for arm in arms.values()),
+        "estimated_memory_bytes": memory,
         "warnings": warnings,
     }

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from zoo.bakeoff.plan import STARTER
 from zoo.bench import peer
 from zoo.bench.timing import interleaved
 from zoo.bench.workloads import workloads
@@ -36,7 +37,7 @@ LAYOUTS: dict[str, dict[str, Any]] = {
 
 
 def bench(
-    base: str = "smollm2-135m",
+    base: str | None = None,
     *,
     layers: int | None = None,
     rounds: int = 3,
@@ -44,7 +45,9 @@ def bench(
     precision: str = "auto",
 ) -> dict[str, Any]:
     """`zoo` and `peer` get the same weights and prompts; `zoo, compact` shows what the default layout adds."""
-    course, chosen = Course.plan(base, "quick", {}, read_registry(), layers), choose_device(device, precision)
+    registry, chosen = read_registry(), choose_device(device, precision)
+    base = base or [*registry.bakeoffs[STARTER].arms.values()][-1].base
+    course = Course.plan(str(base), "quick", {}, registry, layers)
     linear = course.shape.linear_parameters * course.layers / course.shape.layers
     rate, weights, training = matmul_rate(chosen), {}, {}
     for name, keys in LAYOUTS.items():

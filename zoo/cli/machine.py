@@ -5,7 +5,6 @@ from typing import Annotated, Any
 import typer
 
 from zoo.cli.common import AsJson, DeviceOption, Precision, emit, print_table
-from zoo.cli.training import BaseOption
 from zoo.markdown import number
 
 app = typer.Typer()
@@ -13,7 +12,7 @@ app = typer.Typer()
 
 @app.command()
 def bench(
-    base: BaseOption = "smollm2-135m",
+    base: Annotated[str | None, typer.Option(help="By default, the starter bake-off's last.")] = None,
     layers: Annotated[int | None, typer.Option(min=1, help="Keep only the first layers.")] = None,
     rounds: Annotated[int, typer.Option(min=1, help="How often each workload is timed.")] = 3,
     device: DeviceOption = None,

@@ -77,10 +77,22 @@ def bakeoff(
     from zoo import run_bakeoff
 
     options: dict[str, Any] = {
-        **{"text": text, "label": label, "image": image, "id": id},
-        **{"group": group, "time": time, "sheet": sheet, "questions": questions},
-        **{"base": base, "test": test, "vision": vision, "recipe": recipe, "folds": folds},
-        **{"accuracy": accuracy, "untrained": untrained, "replace": replace},
+        "text": text,
+        "label": label,
+        "image": image,
+        "id": id,
+        "group": group,
+        "time": time,
+        "sheet": sheet,
+        "questions": questions,
+        "base": base,
+        "test": test,
+        "vision": vision,
+        "recipe": recipe,
+        "folds": folds,
+        "accuracy": accuracy,
+        "untrained": untrained,
+        "replace": replace,
         "seeds": None if seeds is None else seeds.split(","),
         "set": parse_settings(settings) or None,
     }
@@ -164,8 +176,14 @@ def train(
         "set": parse_settings(settings),
         "replace": replace,
         "accuracy": accuracy,
-        **{"text": text, "label": label, "image": image, "id": id},
-        **{"group": group, "time": time, "sheet": sheet, "questions": questions},
+        "text": text,
+        "label": label,
+        "image": image,
+        "id": id,
+        "group": group,
+        "time": time,
+        "sheet": sheet,
+        "questions": questions,
     }
     emit(lambda: train(base, data, name, device=device, precision=precision, **options), as_json, _show_run)
 

@@ -104,7 +104,7 @@ class Compact(Layout):
         return sorted(indices, key=question.names.__getitem__) if question.type == "choice" else indices
 
     def question(self, question: Question, order: Sequence[int]) -> Written:
-        ids, spans, texts = self._piece(as_text(question.instructions)), [], self._option_texts(question)
+        ids, spans, texts = self._piece(as_text(question.instructions)), [], self.option_texts(question)
         bullet = [] if self.spec.order_free else self.tokens.ids("\n-")
         for index in order:
             option = self.tokens.ids(" " + texts[index]) or self.tokens.ids("?")
@@ -113,7 +113,7 @@ class Compact(Layout):
         return Written(ids + self.tokens.ids("\nAnswer:") if self.spec.query == "last" else ids, spans)
 
     @staticmethod
-    def _option_texts(question: Question) -> list[str]:
+    def option_texts(question: Question) -> list[str]:
         descriptions = [one_line(as_text(text)) for text in question.descriptions]
         if question.type == "score":
             return descriptions

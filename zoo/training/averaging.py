@@ -52,6 +52,7 @@ def average(members: Sequence[Weights], names: Sequence[str], head: HeadChoice =
         image_temperatures={},
         thresholds={},
         questions=first.spec.questions if same_questions else {},
+        table=first.spec.table if same_questions else None,
     )
 
 

@@ -14,6 +14,7 @@ from zoo.files import digest_of
 from zoo.hardware import choose_device
 from zoo.kinds import KINDS, Kind
 from zoo.model.dense import merged
+from zoo.model.spec import Spec
 from zoo.packages.loading import check_name_for, find_model
 from zoo.packages.shelf import give_name, reference, shelf
 from zoo.packages.writing import package
@@ -28,9 +29,11 @@ from zoo.training.temperatures import in_first_half, refit
 FIXES: dict[str, tuple[Kind, ...]] = {"all": KINDS, "a": ("choice", "score")}
 
 
-def _calibration_rows(data: str | Path, registry: Registry, seen: set[str]) -> tuple[list[Row], int]:
+def _calibration_rows(
+    data: str | Path, registry: Registry, spec: Spec, seen: set[str]
+) -> tuple[list[Row], int]:
     """A dataset's calibration rows, or a file's, and how many were left out because the model trained on them."""
-    splits = read_dataset(str(data), registry)
+    splits = read_dataset(str(data), registry, known=spec.table)
     rows = [row for row in splits.get("calibration") or evaluation_rows(splits) if not row.kl_only]
     if not (kept := apart_from(rows, seen)):
         raise InputError(f"{data} has no labelled rows besides those that the model was trained on")
@@ -57,7 +60,7 @@ def calibrate(
     found = find_model(model, registry)
     if name:
         check_name(name)
-    rows, overlap = _calibration_rows(data, registry, found.seen)
+    rows, overlap = _calibration_rows(data, registry, found.weights.spec, found.seen)
     first = in_first_half(rows)
     if first.all():
         raise InputError(f"{data}: its rows form one cluster, so there is no second half to check on")
@@ -118,7 +121,7 @@ def soup(
         digest_of([[m.digest for m in members], head, dense]),
     )
     check_name_for(name, key, registry, replace)
-    rows = _calibration_rows(data, registry, seen)[0] if data else []
+    rows = _calibration_rows(data, registry, weights.spec, seen)[0] if data else []
     with tempfile.TemporaryDirectory(prefix=".", dir=shelf()) as scratch:
         weights = merged(weights, Path(scratch)) if dense else weights
         scorer = Scorer(weights, key, choose_device(device, precision), name)
