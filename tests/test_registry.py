@@ -23,6 +23,8 @@ def test_later_layers_replace_entries_whole_and_paths_follow_their_file(home, tm
     write(home / "registry.toml", '[bases.minilm-l6]\nsource = "a/home"\n[bases.mine]\nsource = "./weights"')
     assert read_registry().bases["minilm-l6"].dump() == {"source": "a/home"}
     assert read_registry().bases["mine"].source == str(home / "weights")
+    write("registry.toml", (ROOT / "registry.toml").read_text())
+    assert read_registry().bases["minilm-l6"].source == "a/home", "a clone's own file is no later layer"
     write("registry.toml", '[bases.minilm-l6]\nsource = "a/here"')
     assert read_registry().bases["minilm-l6"].source == "a/here"
     extra = write(
