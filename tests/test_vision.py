@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from support import COLOURS, QUESTIONS, SHARED, needs_shared, probabilities, toy_rows, write_lines
 
 import zoo
+from zoo.bench.timing import latencies
 from zoo.data.captions import read_captions
 from zoo.data.rows import read_rows
 from zoo.hardware import choose_device
@@ -212,6 +213,13 @@ def test_a_graft_learns_and_its_package_stands_alone(cli, checkpoint, photos, en
     Path("broken.png").write_bytes(b"\x89PNG")
     with pytest.raises(zoo.InputError, match=r"image 2: .*broken\.png"):
         model.decide("this", QUESTIONS, images=[image, "broken.png"])
+
+
+def test_latency_includes_the_tower(checkpoint, photos, encoded):
+    zoo.train(checkpoint("llama"), photos, "m", vision="glance", set=SHORT)
+    encoded.clear()
+    latencies({"m": zoo.load("m")}, read_rows(photos)[:2] * 3)
+    assert len(encoded) == 1 + 1 + 6, "the check, the warm-up, and then every timed request"
 
 
 def test_image_temperatures_apply_only_with_images(trained):

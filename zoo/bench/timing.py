@@ -56,6 +56,7 @@ def latencies(deciders: Mapping[str, Decider | RemoteScorer], rows: Sequence[Row
 
 def _ask(decider: Decider | RemoteScorer, row: Row) -> None:
     if isinstance(decider, Decider):
+        decider.prompter.forget()
         decider.decide_many([request_for(row)])
     else:
         with suppress(Refused):

@@ -65,6 +65,12 @@ class Prompter:
         branches = [self._branch(asked, len(trunk.ids)) for asked in questions]
         return [self._join(trunk, group) for group in self._sharing_a_state(branches)]
 
+    def forget(self) -> None:
+        """Drop remembered tokens and image features, so that the next request pays its whole cost."""
+        self.tokens.forget()
+        if self.sight:
+            self.sight.forget()
+
     def trunk(self, state: Any, images: Sequence[Any]) -> Trunk:
         seen, frame = [], Frame()
         if images:

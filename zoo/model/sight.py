@@ -73,6 +73,10 @@ class Sight:
                 found.append(self._features(as_source(image)))
         return found
 
+    def forget(self) -> None:
+        with self._lock:
+            self._recent.clear()
+
     def _features(self, source: Source) -> Features:
         digest = image_digest(source)
         if self._stored is not None and digest in self._stored:

@@ -37,6 +37,9 @@ class Tokens:
         """The ids of plain text. The list may be shared, so do not change it."""
         return self._remembered(text) if len(text) <= CACHED_CHARACTERS else self._ids(text)
 
+    def forget(self) -> None:
+        self._remembered.cache_clear()
+
     def _ids(self, text: str) -> list[int]:
         return self.with_offsets(text)[0]
 
