@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from zoo.model.spec import MANIFEST
 from zoo.packages.loading import find_model
 from zoo.packages.urls import is_url
 from zoo.packages.urls import shown as without_secrets
@@ -58,7 +59,7 @@ def _base(name: str, registry: Registry) -> dict[str, Any]:
 
 def _candidate(name: str, registry: Registry) -> dict[str, Any]:
     model = find_model(name, registry)
-    spec, record = json.loads((model.folder / "zoo.json").read_bytes()), model.record
+    spec, record = json.loads((model.folder / MANIFEST).read_bytes()), model.record
     scores = {
         split: {k: v for k, v in own.items() if k != "by_family"} for split, own in record["scores"].items()
     }

@@ -1,13 +1,14 @@
 """A loaded model, ready to answer."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import groupby, islice
 from typing import Any, overload
 
 import numpy as np
 import torch
 
+from zoo.chunking import chunks
 from zoo.data.content import parse_json
 from zoo.data.questions import Request, TooManyOptions
 from zoo.hardware import token_budget
@@ -21,8 +22,6 @@ from zoo.model.tokens import Tokens
 from zoo.model.weights import Weights
 from zoo.plugins import CheckError, Device
 from zoo.plugins.errors import located
-
-REQUESTS_AT_ONCE = 512
 
 Prepared = tuple[Request, list[Prompt]]
 
@@ -126,9 +125,3 @@ class Decider:
             if advance:
                 advance(len(indices))
         return [logits for of_prompt in found for logits in of_prompt]
-
-
-def chunks(items: Iterable[Any], size: int = REQUESTS_AT_ONCE) -> Iterator[list[Any]]:
-    remaining = iter(items)
-    while chunk := list(islice(remaining, size)):
-        yield chunk

@@ -5,13 +5,13 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load, save
 
+from zoo.chunking import chunks
 from zoo.data.images import MAX_IMAGES, Source, as_source, image_digest, read_image, shrink
 from zoo.files import digest_of, file_digest
 from zoo.hardware import DTYPES
@@ -101,9 +101,8 @@ class Sight:
         """Encode the images of labelled rows once for all arms, seeds and epochs. Requests are never stored."""
         with RowCache(Step.of("features", **self.tower_identity)) as cache:
             missing = {digest: path for path in paths if (digest := file_digest(path)) not in cache}
-            waiting = iter(missing)
             with progress(f"{self.spec.name}: encoding images", len(missing)) as advance:
-                while digests := list(islice(waiting, IMAGES_AT_ONCE[self.device.is_gpu])):
+                for digests in chunks(missing, IMAGES_AT_ONCE[self.device.is_gpu]):
                     encoded = self._encode([missing[digest] for digest in digests])
                     stored = (save({json.dumps(features.grid): features.values}) for features in encoded)
                     cache.update(zip(digests, stored, strict=True))

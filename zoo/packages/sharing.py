@@ -1,8 +1,5 @@
 """`zoo pack`, `add`, `push` and `verify`."""
 
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +9,7 @@ from zoo.packages.archive import check_unused, export
 from zoo.packages.foreign import writer
 from zoo.packages.hub import hub_repository, push_to_hub
 from zoo.packages.loading import Model, find_model
-from zoo.packages.shelf import adopt, check_name_is_free, give_name, shelf
+from zoo.packages.shelf import adopt, check_name_is_free, give_name, scratch_folder
 from zoo.packages.sums import package_files, visible_files
 from zoo.packages.upload import push_to_signed, push_to_store
 from zoo.packages.urls import is_http, is_url, shown
@@ -21,12 +18,6 @@ from zoo.progress import say
 from zoo.registry import read_registry
 
 OWN_FORMAT = "zoo"
-
-
-@contextmanager
-def _scratch() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix=".", dir=shelf()) as folder:
-        yield Path(folder)
 
 
 def _outside(model: Model) -> list[str]:
@@ -59,7 +50,7 @@ def pack(
         raise InputError(f"--with-base and --license apply only to the {OWN_FORMAT} format")
     check_unused(out)
     found = find_model(model)
-    with _scratch() as scratch:
+    with scratch_folder() as scratch:
         if other:
             from zoo.packages.portable import to_portable
 
@@ -121,7 +112,7 @@ def push(
     if verify_url and (repository or not is_http(url) or not is_http(verify_url)):
         raise InputError("--verify-url takes an http or https URL, and applies only to a presigned upload")
     found = find_model(model)
-    with _scratch() as scratch:
+    with scratch_folder() as scratch:
         found = _to_send(found, scratch, with_base, license)
         result = {"candidate": found.reference, "url": shown(url)}
         if repository:

@@ -2,7 +2,8 @@
 
 import re
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import tomlkit
@@ -21,6 +22,13 @@ def shelf() -> Path:
     folder = home() / "packages"
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A temporary folder on the shelf's own file system, so that a package can be renamed into place."""
+    with tempfile.TemporaryDirectory(prefix=".", dir=shelf()) as folder:
+        yield Path(folder)
 
 
 def reference(name: str, digest: str) -> str:
@@ -49,12 +57,12 @@ def adopt(folder: Path, digest: str) -> str:
     """Copy a verified package from elsewhere onto the shelf, in place of a damaged copy if there is one."""
     place = shelf() / digest
     if not _is_whole(place):
-        with tempfile.TemporaryDirectory(prefix=".", dir=shelf()) as scratch:
-            export(folder, Path(scratch, "package"))
+        with scratch_folder() as scratch:
+            export(folder, scratch / "package")
             with FileLock(shelf() / ".lock"):
                 if place.exists() and not _is_whole(place):
-                    place.rename(Path(scratch, "damaged"))
-            shelve(Path(scratch, "package"), digest)
+                    place.rename(scratch / "damaged")
+            shelve(scratch / "package", digest)
     return digest
 
 

@@ -1,7 +1,6 @@
 """Turning weights into a package on the shelf."""
 
 import shutil
-import tempfile
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +12,7 @@ from zoo.model.weights import Weights
 from zoo.packages.card import model_card
 from zoo.packages.loading import RECORD
 from zoo.packages.probes import write_probes
-from zoo.packages.shelf import record_seen, shelf, shelve
+from zoo.packages.shelf import record_seen, scratch_folder, shelf, shelve
 from zoo.packages.sums import write_sums
 from zoo.scoring.scorer import Scorer
 from zoo.store import Step
@@ -47,8 +46,8 @@ def write_files(folder: Path, weights: Weights, record: dict[str, Any]) -> str:
 
 def package_unprobed(weights: Weights, record: dict[str, Any]) -> str:
     """Shelve a model without running it, so that its digest is the same on every machine."""
-    with tempfile.TemporaryDirectory(prefix=".", dir=shelf()) as scratch:
-        folder = Path(scratch, "package")
+    with scratch_folder() as scratch:
+        folder = scratch / "package"
         folder.mkdir()
         digest = write_files(folder, weights, record)
         shelve(folder, digest)
@@ -62,8 +61,8 @@ def package(scorer: Scorer, record: dict[str, Any], seen: Iterable[str]) -> str:
     """
 
     def shelved() -> str:
-        with tempfile.TemporaryDirectory(prefix=".", dir=shelf()) as scratch:
-            folder = Path(scratch, "package")
+        with scratch_folder() as scratch:
+            folder = scratch / "package"
             folder.mkdir()
             digest = write_package(folder, scorer, record)
             record_seen(digest, seen)

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
+from zoo.chunking import chunks
 from zoo.data.questions import Request, TooManyOptions
 from zoo.data.rows import Row, rows_digest
 from zoo.files import write_json
 from zoo.model.answers import Floats, softmax
-from zoo.model.decider import Decider, chunks
+from zoo.model.decider import Decider
 from zoo.model.sight import storing
 from zoo.model.spec import Spec
 from zoo.model.weights import Weights

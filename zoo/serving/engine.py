@@ -3,9 +3,9 @@
 from importlib.metadata import version
 from typing import Any
 
+from zoo.chunking import chunks
 from zoo.data.questions import MAX_QUESTIONS, TooManyOptions
 from zoo.hardware import synchronize
-from zoo.model.decider import chunks
 from zoo.packages.loading import find_model
 from zoo.plugins import WindowError
 

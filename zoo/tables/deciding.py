@@ -10,10 +10,11 @@ from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
+from zoo.chunking import chunks
 from zoo.data.questions import Question
 from zoo.files import replacing
 from zoo.model.answers import Answer
-from zoo.model.decider import Decider, Prepared, chunks
+from zoo.model.decider import Decider, Prepared
 from zoo.model.layouts import as_text
 from zoo.model.spec import Spec
 from zoo.plugins.errors import InputError

@@ -1,6 +1,5 @@
 """New candidates made from existing ones: soups and recalibrations. The old ones stay as they are."""
 
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args
@@ -16,7 +15,7 @@ from zoo.kinds import KINDS, Kind
 from zoo.model.dense import merged
 from zoo.model.spec import Spec
 from zoo.packages.loading import check_name_for, find_model
-from zoo.packages.shelf import give_name, reference, shelf
+from zoo.packages.shelf import give_name, reference, scratch_folder
 from zoo.packages.writing import package
 from zoo.plugins.errors import InputError, unknown
 from zoo.registry import Registry, read_registry
@@ -122,8 +121,8 @@ def soup(
     )
     check_name_for(name, key, registry, replace)
     rows = _calibration_rows(data, registry, weights.spec, seen)[0] if data else []
-    with tempfile.TemporaryDirectory(prefix=".", dir=shelf()) as scratch:
-        weights = merged(weights, Path(scratch)) if dense else weights
+    with scratch_folder() as scratch:
+        weights = merged(weights, scratch) if dense else weights
         scorer = Scorer(weights, key, choose_device(device, precision), name)
         scorer.weights, faults = refit(weights, rows, scorer.logits(rows, "calibration") if rows else [])
         record = {"soup": [{"model": m.reference, **m.record} for m in members], "run": key, "scores": {}}

@@ -9,11 +9,11 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from zoo.chunking import chunks
 from zoo.data.rows import Row
 from zoo.files import digest_of
 from zoo.hardware import token_budget
 from zoo.model.answers import Floats, softmax
-from zoo.model.decider import chunks
 from zoo.model.layouts import Asked, Strands, as_text
 from zoo.model.network import load_torso, read_states
 from zoo.model.prompts import Prompt, Prompter, Read, batches

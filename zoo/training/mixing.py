@@ -8,9 +8,9 @@ from zoo.data.rows import Row
 from zoo.data.splits import sample
 from zoo.files import digest_of
 from zoo.registry.recipes import Settings
+from zoo.training.frozen import DIGITS
 
 BOILERPLATE_IMAGES = 5
-MAX_ANCHOR_OPTIONS = 9
 
 
 def replayed(text_rows: Sequence[Row], settings: Settings) -> list[Row]:
@@ -40,7 +40,7 @@ def blind_copies(rows: Sequence[Row], settings: Settings) -> list[Row]:
             continue
         copy, options = replace(row, images=(), teacher=None, teachers=()), len(row.question.names)
         if settings.blind_target == "anchor":
-            copies += [replace(copy, kl_only=True)] if options <= MAX_ANCHOR_OPTIONS else []
+            copies += [replace(copy, kl_only=True)] if options <= len(DIGITS) else []
         elif not row.state or len(images_of_state[digest_of(row.state)]) >= BOILERPLATE_IMAGES:
             copies.append(replace(copy, target=(1 / options,) * options))
     return copies

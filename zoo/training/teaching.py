@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from zoo.chunking import chunks
 from zoo.data.datasets import read_dataset
 from zoo.data.rows import Row, read_rows, write_rows
 from zoo.data.splits import sample
@@ -15,7 +16,6 @@ from zoo.files import file_digest, refuse_overwrite
 from zoo.hardware import choose_device
 from zoo.kinds import KINDS
 from zoo.model.answers import Floats, softmax
-from zoo.model.decider import chunks
 from zoo.packages.loading import Model, find_model
 from zoo.plugins import Device, InputError
 from zoo.progress import progress
