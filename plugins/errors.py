@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from importlib import import_module
+from typing import Any
 
 
 class ZooError(Exception):
@@ -47,3 +49,13 @@ def unknown(what: str, name: str, known: Iterable[str]) -> InputError:
     else:
         hint = "there are none"
     return InputError(f"unknown {what} {name!r}; {hint}")
+
+
+def library(name: str, purpose: str, extra: str) -> Any:
+    """Import a module that one of the project's extras brings."""
+    try:
+        return import_module(name)
+    except ImportError as error:
+        raise InputError(
+            f"{purpose} needs `{error.name or name}`; install it with: pip install 'decider-zoo[{extra}]'"
+        ) from None

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from functools import cached_property
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from zoo.plugins import Base, Cut, InputError, load_model, read_config
+from zoo.plugins.errors import library
 
 if TYPE_CHECKING:
     import torch
@@ -81,13 +81,6 @@ class TransformersEncoder(Encoder):
         return tokens, tokens[:, 0] if output.pooler_output is None else output.pooler_output
 
 
-def _library(name: str) -> Any:
-    try:
-        return import_module(name)
-    except ModuleNotFoundError:
-        raise InputError(f"this tower needs {name}; install decider-zoo[towers]") from None
-
-
 class TimmEncoder(Encoder):
     """A folder or Hub repository as timm writes it: `config.json` and `model.safetensors`."""
 
@@ -102,7 +95,9 @@ class TimmEncoder(Encoder):
         name, arguments, _ = self._facts()
         # timm builds some SigLIP towers with exact GELU, though all were trained with the tanh form.
         activation = {"act_layer": "gelu_tanh"} if "siglip" in name else {}
-        model = _library("timm").create_model(name, **{**activation, **arguments, "num_classes": 0})
+        model = library("timm", "this tower", "towers").create_model(
+            name, **{**activation, **arguments, "num_classes": 0}
+        )
         if not hasattr(model, "blocks") or not hasattr(model, "patch_embed"):
             raise InputError(f"{name} is not a plain vision transformer")
         self._check_layers(len(model.blocks))
@@ -166,7 +161,7 @@ class OpenClipEncoder(TimmEncoder):
         name, _, stated = self._facts()
         if name:
             return super().describe()
-        open_clip = _library("open_clip")
+        open_clip = library("open_clip", "this tower", "towers")
         vision = open_clip.CLIPVisionCfg(**self.config["model_cfg"]["vision_cfg"])
         if not isinstance(vision.layers, int):
             raise InputError(f"{self.base.source} is not a vision transformer")
@@ -185,7 +180,7 @@ class OpenClipEncoder(TimmEncoder):
             return super().load(dtype)
         stated = self.config["model_cfg"]
         no_text = {"layers": 1, "width": 8, "heads": 1, "vocab_size": 2, "context_length": 2}
-        clip = _library("open_clip").CLIP(
+        clip = library("open_clip", "this tower", "towers").CLIP(
             stated["embed_dim"], stated["vision_cfg"], no_text, stated.get("quick_gelu", False)
         )
         model = _fill(clip.visual, self._tensors(), self.base)

@@ -7,7 +7,7 @@ from http.client import InvalidURL
 from typing import Any
 from urllib.error import HTTPError, URLError
 
-from zoo.plugins.errors import CheckError, InputError, ZooError
+from zoo.plugins.errors import CheckError, InputError, ZooError, library
 
 TIMEOUT_SECONDS = 60
 CHUNK = 1 << 20
@@ -53,16 +53,16 @@ def talking_to(url: str) -> Iterator[None]:
         for password in re.findall(r"://[^/:]*:([^/]+)@", url):
             text = text.replace(password, "...")
         text = re.sub(r"\?.*", "", text)
-        is_input = isinstance(error, ValueError | InvalidURL | FileNotFoundError | PermissionError)
+        is_input = isinstance(
+            error, ValueError | ImportError | InvalidURL | FileNotFoundError | PermissionError
+        )
         raise (InputError if is_input else TransferError)(f"{shown(url)}: {text}") from None
 
 
 def filesystem(url: str) -> tuple[Any, str]:
     """The fsspec file system of a URL, with nothing remembered from earlier calls, and the path in it."""
+    fsspec = library("fsspec", shown(url), "share")
+    if url.startswith("s3://"):
+        library("s3fs", shown(url), "share")
     with talking_to(url):
-        try:
-            from fsspec import url_to_fs
-
-            return url_to_fs(url, skip_instance_cache=True)
-        except ImportError as error:
-            raise InputError(f"{shown(url)}: {error} (decider-zoo[share] brings fsspec and s3fs)") from None
+        return fsspec.url_to_fs(url, skip_instance_cache=True)

@@ -5,10 +5,9 @@ import socket
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from importlib import import_module
 from pathlib import Path
 
-from zoo.plugins.errors import InputError
+from zoo.plugins.errors import InputError, library
 from zoo.progress import say
 from zoo.serving.settings import Limits, key_for
 
@@ -31,7 +30,8 @@ class Server:
         precision: str = "auto",
     ) -> None:
         key = key_for(host, no_key)
-        _check_extra()
+        for name in ("fastapi", "uvicorn", "prometheus_client", "zoo.serving.bodies"):
+            library(name, "serving", "serve")
         self._socket = _bind(host, port)
         try:
             import uvicorn
@@ -78,16 +78,6 @@ class Server:
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
-
-
-def _check_extra() -> None:
-    try:
-        for name in ("fastapi", "uvicorn", "prometheus_client", "zoo.serving.bodies"):
-            import_module(name)
-    except ImportError as error:
-        raise InputError(
-            f"serving needs `{error.name}`; install decider-zoo with its extra `serve`"
-        ) from None
 
 
 def _bind(host: str, port: int) -> socket.socket:

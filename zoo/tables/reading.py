@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from zoo.data.content import numbered_lines, open_binary, parse_object
-from zoo.data.extras import library
-from zoo.plugins.errors import InputError
+from zoo.plugins.errors import InputError, library
 from zoo.tables.cells import name_key, spelling
 from zoo.tables.delimited import open_delimited
 from zoo.tables.table import Record, Table

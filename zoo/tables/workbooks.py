@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
-from zoo.data.extras import library
-from zoo.plugins.errors import InputError, unknown
+from zoo.plugins.errors import InputError, library, unknown
 from zoo.tables.table import Record, Table, first_records, likeliest_header, names_found
 
 ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-Fa-f])_")

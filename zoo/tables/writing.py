@@ -11,8 +11,7 @@ from datetime import date, time, timedelta
 from decimal import Decimal
 from typing import IO, Any
 
-from zoo.data.extras import library
-from zoo.plugins.errors import InputError
+from zoo.plugins.errors import InputError, library
 from zoo.tables.cells import as_written
 from zoo.tables.table import Style, Table
 

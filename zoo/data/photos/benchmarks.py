@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from zoo.data.content import laid_out_as
-from zoo.data.extras import library
 from zoo.files import home, replacing
-from zoo.plugins.errors import InputError
+from zoo.plugins.errors import InputError, library
 
 Raw = dict[str, Any]
 POPE_KEYS = {"question_id", "image", "text", "label"}
@@ -97,7 +96,7 @@ def pope_line(raw: Raw, folder: Path) -> list[Raw]:
 
 def parquet_rows(path: Path) -> Iterator[tuple[str, Raw]]:
     """The rows of a NaturalBench or POPE Parquet file, each with its place."""
-    parquet, arrow = (library(name, f"reading {path}") for name in ("pyarrow.parquet", "pyarrow"))
+    parquet, arrow = (library(name, f"reading {path}", "data") for name in ("pyarrow.parquet", "pyarrow"))
     try:
         with parquet.ParquetFile(path) as file:
             columns = file.schema_arrow.names

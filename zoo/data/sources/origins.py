@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from zoo.data.extras import library
 from zoo.data.sources.multistep import contract_claims
 from zoo.data.sources.records import Record, Table, is_blank
 from zoo.files import file_digest, home, write_json
-from zoo.plugins.errors import InputError
+from zoo.plugins.errors import InputError, library
 from zoo.registry.bases import REVISIONS, known_revision
 from zoo.registry.datasets import DatasetEntry
 
@@ -94,7 +93,7 @@ class Origin:
                 f"it is not on the Hub: download it from {entry.download}, "
                 f"and unpack it in {copy_folder(entry)}"
             )
-        library("datasets", "building rows")
+        library("datasets", "building rows", "data")
         from huggingface_hub import HfApi
 
         try:
@@ -116,7 +115,7 @@ class Origin:
         return Table(_shuffled(dataset), dataset.column_names, self._classes(dataset))
 
     def _load(self, scratch: Path) -> Any:
-        datasets, entry, files = library("datasets", "building rows"), self.entry, self.files
+        datasets, entry, files = library("datasets", "building rows", "data"), self.entry, self.files
         if files and _ending(files[0]) not in READERS:
             raise InputError(f"{files[0]} is none of {', '.join(READERS)}")
         try:
