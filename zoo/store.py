@@ -1,25 +1,66 @@
 """Results stored under a hash of all that they depend on. This gives resume and reuse."""
 
+import errno
+import os
+import re
+import shutil
 import sqlite3
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Any, NamedTuple, Self
 
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError
 
-from zoo.files import digest_of, home
+from zoo.execution.bucket import Bucket
+from zoo.files import digest_of, home, replacing
 from zoo.progress import say
 
 RUNS_FORMAT = 1
 NUMERICS = 1
 """Raise this when a change to the core alters what a stored step would hold."""
+CHECKPOINT = "partial.pt"
+SHARED_KINDS = ("train", "logits")
+"""The steps that pass between machines."""
 
 
 def runs_folder() -> Path:
     folder = home() / "runs" / f"v{RUNS_FORMAT}"
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def flush(path: Path, deep: bool = False) -> None:
+    """Have the disk hold a file, or a folder's entries; with `deep`, all that is under it too."""
+    for own in (*(path.rglob("*") if deep else ()), path):
+        if own.is_file() or (own.is_dir() and os.name == "posix"):
+            descriptor = os.open(own, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+@contextmanager
+def _disk_errors(path: Path) -> Iterator[None]:
+    """SQLite and safetensors report a failed write with errors of their own."""
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        is_full = error.sqlite_errorcode == sqlite3.SQLITE_FULL or not shutil.disk_usage(path.parent).free
+        code, cause = (errno.ENOSPC, os.strerror(errno.ENOSPC)) if is_full else (errno.EIO, str(error))
+        raise OSError(code, cause, str(path)) from error
+    except SafetensorError as error:
+        if found := re.search(r"os error (\d+)|Os \{ code: (\d+)", str(error)):
+            code = int(found[1] or found[2])
+            raise OSError(code, os.strerror(code), str(path)) from error
+        raise
+    except OSError as error:
+        if error.errno == errno.ENOSPC:
+            error.filename = error.filename or str(path)
+        raise
 
 
 class Step(NamedTuple):
@@ -34,20 +75,42 @@ class Step(NamedTuple):
 
     @property
     def folder(self) -> Path:
-        return runs_folder() / self.kind / self.key[:32]
+        """Copies from a bucket are kept apart: a GPU may give other bits for the same key, and they must not mix."""
+        bucket = self._bucket
+        return runs_folder() / self.kind / (digest_of([bucket.url, self.key]) if bucket else self.key)[:32]
 
     @property
     def is_done(self) -> bool:
-        return self.folder.is_dir()
+        return self.folder.is_dir() or bool(self._bucket and self._bucket.has(f"{self._name}.tar"))
+
+    @property
+    def _bucket(self) -> Bucket | None:
+        return Bucket.chosen() if self.kind in SHARED_KINDS else None
+
+    @property
+    def _name(self) -> str:
+        return f"v{RUNS_FORMAT}/{self.kind}/{self.key[:32]}"
+
+    @property
+    def _workshop(self) -> Path:
+        """Holds the unfinished result and, beside it, the checkpoint, which must outlast the result's storing."""
+        return self.folder.with_suffix(".partial")
 
     def run(self, build: Callable[[Path], object]) -> bool:
         """Have `build` fill a folder, unless that is done. Returns whether the result was reused.
 
         `build` finds in its folder whatever an interrupted attempt left there.
         """
-        if self.is_done:
-            return True
-        self.folder.parent.mkdir(exist_ok=True)
+        is_reused = self.folder.is_dir()
+        if not is_reused:
+            self.folder.parent.mkdir(exist_ok=True)
+            with self._locked(), _disk_errors(self._workshop):
+                is_reused = self.folder.is_dir() or self._produce(build)
+        shutil.rmtree(self._workshop, ignore_errors=True)
+        return is_reused
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
         lock = FileLock(self.folder.with_suffix(".lock"))
         try:
             lock.acquire(timeout=0)
@@ -55,15 +118,41 @@ class Step(NamedTuple):
             say(f"Waiting for another process that is working on the same {self.kind} step")
             lock.acquire()
         try:
-            if self.is_done:
-                return True
-            partial = self.folder.with_suffix(".partial")
-            partial.mkdir(exist_ok=True)
-            build(partial)
-            partial.rename(self.folder)
-            return False
+            yield
         finally:
             lock.release()
+
+    def _produce(self, build: Callable[[Path], object]) -> bool:
+        result, bucket, archive = self._workshop / "result", self._bucket, f"{self._name}.tar"
+        result.mkdir(parents=True, exist_ok=True)
+        is_reused = self.is_done
+        if not is_reused:
+            build(result)
+        # Buckets have no locks, so two machines may do one step. Both then keep the result that came first.
+        if bucket and (is_reused or not bucket.add_folder(archive, result)):
+            bucket.get_folder(archive, result)
+        flush(result, deep=True)
+        result.rename(self.folder)
+        flush(self.folder.parent)
+        if bucket and self.kind == "train":
+            bucket.remove(f"{self._name}.pt")
+        return is_reused
+
+    def save_checkpoint(self, state: bytes) -> None:
+        """Keep what the next attempt should start from, until the step is done."""
+        with replacing(self._workshop / CHECKPOINT) as temporary:
+            temporary.write_bytes(state)
+            flush(temporary)
+        flush(self._workshop)
+        if self._bucket:
+            self._bucket.write(f"{self._name}.pt", state)
+
+    def checkpoint(self) -> bytes | None:
+        if self._bucket and (state := self._bucket.read(f"{self._name}.pt")):
+            return state
+        with suppress(FileNotFoundError):
+            return (self._workshop / CHECKPOINT).read_bytes()
+        return None
 
 
 class RowCache:
@@ -71,8 +160,10 @@ class RowCache:
 
     def __init__(self, step: Step) -> None:
         step.folder.parent.mkdir(exist_ok=True)
-        self.db = sqlite3.connect(step.folder.with_suffix(".sqlite"), timeout=600)
-        self.db.execute("CREATE TABLE IF NOT EXISTS rows (key TEXT PRIMARY KEY, value BLOB)")
+        self.path = step.folder.with_suffix(".sqlite")
+        with _disk_errors(self.path):
+            self.db = sqlite3.connect(self.path, timeout=600)
+            self.db.execute("CREATE TABLE IF NOT EXISTS rows (key TEXT PRIMARY KEY, value BLOB)")
 
     def __enter__(self) -> Self:
         return self
@@ -87,5 +178,5 @@ class RowCache:
         return self.db.execute("SELECT value FROM rows WHERE key = ?", (key,)).fetchone()[0]
 
     def update(self, items: Iterable[tuple[str, bytes]]) -> None:
-        with self.db:
+        with _disk_errors(self.path), self.db:
             self.db.executemany("INSERT OR IGNORE INTO rows VALUES (?, ?)", items)

@@ -1,5 +1,6 @@
 """Commands that make models."""
 
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -16,6 +17,7 @@ from zoo.cli.common import (
     print_scores,
     print_table,
 )
+from zoo.execution.team import launched
 from zoo.markdown import number
 from zoo.progress import duration
 
@@ -185,7 +187,11 @@ def train(
         "sheet": sheet,
         "questions": questions,
     }
-    emit(lambda: train(base, data, name, device=device, precision=precision, **options), as_json, _show_run)
+    work = partial(train, base, data, name, device=device, precision=precision, **options)
+    if launched()[0]:  # of several launched processes, only the first prints
+        emit(work, False, lambda _: None)
+    else:
+        emit(work, as_json, _show_run)
 
 
 def _show_run(result: dict[str, Any]) -> None:

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from zoo.data.rows import DEFAULT_FAMILY, Row
+from zoo.execution.team import Team, current_team
 from zoo.files import digest_of, write_json
 from zoo.model.layouts import Asked
 from zoo.model.sight import storing
@@ -46,6 +47,33 @@ class Start:
     weights: Weights | None = None
     projector: Tensors | None = None
 
+    def learner(self, settings: Settings, device: Device) -> Student | Captioner:
+        seed_torch(self.name)
+        if settings.objective == "caption" and self.vision:
+            return Captioner(self.base, settings, device, self.vision, self.projector)
+        arguments = (self.weights, self.depths, self.vision, self.projector)
+        return Student(self.base, self.layers, settings, device, *arguments)
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """What the other processes of a team need to join in a lesson that its leader has prepared."""
+
+    start: Start
+    lesson: "Lesson"
+    steps: list[list[Draw]]
+    longest: int
+    device: Device
+    """The leader's."""
+
+    def follow(self, device: Device, team: Team) -> None:
+        lesson = self.lesson
+        with torch.random.fork_rng(devices=[]):
+            learner = self.start.learner(lesson.settings, replace(device, dtype=self.device.dtype))
+            with storing(learner.sight, lesson.rows):
+                loop = Loop(learner, lesson.seed, learner.fit_to_memory(self.longest), team)
+                loop.run(self.steps, lesson.step, lesson.title)
+
 
 @dataclass(frozen=True)
 class Lesson:
@@ -58,13 +86,7 @@ class Lesson:
     def learn(self, start: Start, device: Device, registry: Registry, folder: Path) -> None:
         settings, rows = self.settings, with_targets(self.rows, registry, device)
         with torch.random.fork_rng(devices=[]):
-            seed_torch(start.name)
-            learner: Student | Captioner
-            if settings.objective == "caption" and start.vision:
-                learner = Captioner(start.base, settings, device, start.vision, start.projector)
-            else:
-                arguments = (start.weights, start.depths, start.vision, start.projector)
-                learner = Student(start.base, start.layers, settings, device, *arguments)
+            learner = start.learner(settings, device)
             if learner.advice.notice:
                 say(learner.advice.notice)
             with storing(learner.sight, rows):
@@ -73,7 +95,9 @@ class Lesson:
                     learner.is_aligned = is_wanted and ground(
                         learner.sight, learner.torso, learner.prompter.tokens, rows
                     )
-                record = self._train(learner, rows, folder)
+                record = self._train(start, learner, rows)
+        for leftover in folder.rglob(".*"):  # of a write that a kill cut short
+            leftover.unlink()
         write_json(folder / RECORD, record)
         if isinstance(learner, Captioner):
             save_file(snapshot(learner.sight.projector or torch.nn.Identity()), folder / PROJECTOR)
@@ -89,7 +113,7 @@ class Lesson:
         for head in range(len(learner.heads)):
             learner.weights(head).with_spec(**changes).save(folder / str(head))
 
-    def _train(self, learner: Student | Captioner, rows: list[Row], folder: Path) -> dict[str, Any]:
+    def _train(self, start: Start, learner: Student | Captioner, rows: list[Row]) -> dict[str, Any]:
         lengths = [len(learner.prompt(Draw(row, Asked(row.question))) or ()) for row in rows]
         window, skipped = learner.prompter.spec.window, lengths.count(0)
         if skipped == len(rows):
@@ -101,7 +125,10 @@ class Lesson:
         steps = schedule(rows, self.settings, self.seed, lengths)
         if isinstance(learner, Student):
             steps = self._anchored(steps, learner)
-        loop = Loop(learner, self.seed, learner.fit_to_memory(max(lengths)))
+        team = current_team()
+        loop = Loop(learner, self.seed, learner.fit_to_memory(max(lengths)), team)
+        with team.training(Briefing(start, self, steps, max(lengths), learner.device)):
+            record = loop.run(steps, self.step, self.title)
         return {
             "rows": len(rows),
             "steps": len(steps),
@@ -113,7 +140,8 @@ class Lesson:
             "device": learner.device.name,
             "dtype": learner.device.dtype,
             "notice": learner.advice.notice,
-            **loop.run(steps, folder, self.title),
+            "processes": team.size,
+            **record,
         }
 
     def _anchored(self, steps: list[list[Draw]], student: Student) -> list[list[Draw]]:

@@ -2,22 +2,26 @@
 
 import math
 import time
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from io import BytesIO
 from typing import Any
 
 import torch
 
-from zoo.files import digest_of, replacing
-from zoo.model.prompts import batches
+from zoo.execution.memory import free_memory
+from zoo.execution.signals import holding
+from zoo.execution.team import Team
+from zoo.files import digest_of
+from zoo.model.prompts import Prompt, batches
 from zoo.plugins import CheckError
-from zoo.progress import progress
+from zoo.progress import progress, say
+from zoo.store import Step
 from zoo.training.learner import Learner
 from zoo.training.schedule import Draw
 from zoo.training.trackers import tracking
 
 SAVE_EVERY_SECONDS = 45
-PARTIAL = "partial.pt"
 MAX_GRADIENT_NORM = 1.0
 
 
@@ -34,20 +38,31 @@ def rate_factor(step: int, steps: int, warmup: float) -> float:
 
 
 class Loop:
-    """Trains on a schedule, and resumes from `folder` if an earlier attempt saved there."""
+    """Trains on a schedule, and resumes if an earlier attempt saved. In a team, each takes some of a step's rows."""
 
-    def __init__(self, learner: Learner, seed: str, budget: int) -> None:
-        self.learner, self.seed, self.budget = learner, seed, budget
+    def __init__(self, learner: Learner, seed: str, budget: int, team: Team | None = None) -> None:
+        self.learner, self.seed, self.budget, self.team = learner, seed, budget, team or Team()
         groups = [group for group in learner.groups() if group.parameters]
         self.parameters = [parameter for group in groups for parameter in group.parameters]
         settings = [{"params": g.parameters, "peak": g.lr, "weight_decay": g.weight_decay} for g in groups]
         self.optimiser = torch.optim.AdamW(settings, betas=(0.9, 0.95), eps=1e-8, fused=True)
         self.record: dict[str, Any] = {"losses": [], "tokens": 0, "seconds": 0.0}
 
-    def run(self, steps: Sequence[Sequence[Draw]], folder: Path, title: str) -> dict[str, Any]:
-        self._resume(folder / PARTIAL)
+    def run(self, steps: Sequence[Sequence[Draw]], stored: Step, title: str) -> dict[str, Any]:
+        team = self.team
+        state = stored.checkpoint() if team.leads else None
+        if team.size > 1:  # all start from the leader's weights
+            state = team.tell(state or self._state())
+        if state:
+            self._restore(state)
         losses, saved = self.record["losses"], time.monotonic()
-        with tracking(title, folder.name) as log, progress(title, len(steps), len(losses)) as advance:
+        if losses and team.leads:
+            say(f"{title}: resuming after step {len(losses):,} of {len(steps):,}")
+        with (
+            holding() as held,
+            tracking(title, stored.key) if team.leads else nullcontext(_ignore) as log,
+            progress(title, len(steps), len(losses)) if team.leads else nullcontext(_ignore) as advance,
+        ):
             for number, loss in enumerate(losses, 1):
                 log(number, {"loss": loss})
             for number in range(len(losses), len(steps)):
@@ -57,10 +72,15 @@ class Loop:
                 rate = self.optimiser.param_groups[0]["lr"]
                 log(number + 1, {"loss": losses[-1], "lr": rate, "tokens": self.record["tokens"]})
                 advance(note=f"loss {sum(losses[-20:]) / len(losses[-20:]):.3f}")
-                if time.monotonic() - saved > SAVE_EVERY_SECONDS:
-                    self._save(folder / PARTIAL)
+                stop = team.any_signal(held.number)
+                if team.leads and (stop or time.monotonic() - saved > SAVE_EVERY_SECONDS):
+                    stored.save_checkpoint(self._state())
                     saved = time.monotonic()
-        (folder / PARTIAL).unlink(missing_ok=True)
+                if stop:
+                    if team.leads:
+                        say(f"{title}: saved after step {number + 1:,}; run the same command to resume")
+                    held.number = stop
+                    held.release()
         return self.record
 
     def step(self, draws: Sequence[Draw], number: int, steps: int) -> float:
@@ -69,14 +89,10 @@ class Loop:
             return 0.0
         prompts = [prompt for _, prompt in fitting]
         loss_of = self.learner.objective([draw for draw, _ in fitting], prompts)
-        seed_torch(self.seed, number)  # dropout then repeats exactly after a resume
-        total = 0.0
-        for rows in batches(prompts, self.budget):
-            loss = loss_of(rows)
-            loss.backward()
-            total += loss.item()
+        loss = self.team.add_up(self.parameters, self._gradients(loss_of, prompts, number))
         norm = torch.nn.utils.clip_grad_norm_(self.parameters, MAX_GRADIENT_NORM, foreach=True)
-        if not math.isfinite(total + norm.item()):
+        total, size = torch.stack([loss, norm]).tolist()
+        if not math.isfinite(total + size):
             raise CheckError(
                 f"the loss or its gradient became NaN or infinite at step {number + 1} of {steps}; "
                 "try a lower `lr`, or `--precision fp32`"
@@ -88,17 +104,60 @@ class Loop:
         self.record["tokens"] += sum(map(len, prompts))
         return total
 
-    def _save(self, path: Path) -> None:
-        values = [parameter.detach() for parameter in self.parameters]
-        with replacing(path) as temporary, temporary.open("wb") as file:
-            torch.save(
-                {"values": values, "optimiser": self.optimiser.state_dict(), "record": self.record}, file
+    def _gradients(
+        self, loss_of: Callable[[list[int]], torch.Tensor], prompts: Sequence[Prompt], number: int
+    ) -> torch.Tensor:
+        """Back-propagate this process's rows, and return their loss. If memory runs out, start again with less."""
+        own = self.team.share([len(prompt) for prompt in prompts])
+        while True:
+            # Dropout then repeats exactly after a resume, and differs between processes.
+            seed_torch(self.seed, number, *([] if self.team.leads else [self.team.rank]))
+            total = self.parameters[0].new_zeros(())
+            try:
+                for places in batches([prompts[row] for row in own], self.budget):
+                    rows = [own[place] for place in places]
+                    total += _backward(loss_of(rows))
+                return total
+            except torch.OutOfMemoryError:
+                pass  # the error's traceback holds the pass's tensors, so recover outside this block
+            self.optimiser.zero_grad()
+            free_memory()
+            self._ask_for_less([len(prompts[row]) for row in rows])
+
+    def _ask_for_less(self, lengths: list[int]) -> None:
+        learner = self.learner
+        where = f"{learner.device.name} ran out of memory"
+        if len(lengths) > 1:
+            self.budget = sum(lengths) // 2
+            say(f"{where}; going on with {self.budget:,} tokens a pass")
+        elif learner.settings.checkpointing is None and learner.advice.checkpointing is None:
+            say(f"{where}; going on with activation checkpointing")
+            learner.settings = learner.settings.model_copy(update={"checkpointing": True})
+            learner.fit_to_memory(lengths[0])
+        else:
+            hint = "" if learner.settings.checkpointing else "`checkpointing = true`, "
+            raise CheckError(
+                f"{where} on a single row of {lengths[0]:,} tokens; try {hint}a smaller `window` or fewer layers"
             )
 
-    def _resume(self, path: Path) -> None:
-        if path.exists():
-            saved = torch.load(path, map_location="cpu", weights_only=True)
-            for parameter, value in zip(self.parameters, saved["values"], strict=True):
-                parameter.data.copy_(value)
-            self.optimiser.load_state_dict(saved["optimiser"])
-            self.record = saved["record"]
+    def _state(self) -> bytes:
+        """The budget decides how sums are rounded, so an exact resume needs it too."""
+        state = {"optimiser": self.optimiser.state_dict(), "record": self.record, "budget": self.budget}
+        torch.save({**state, "values": [p.detach() for p in self.parameters]}, buffer := BytesIO())
+        return buffer.getvalue()
+
+    def _restore(self, state: bytes) -> None:
+        saved = torch.load(BytesIO(state), map_location="cpu", weights_only=True)
+        for parameter, value in zip(self.parameters, saved["values"], strict=True):
+            parameter.data.copy_(value)
+        self.optimiser.load_state_dict(saved["optimiser"])
+        self.record, self.budget = saved["record"], min(self.budget, saved["budget"])
+
+
+def _backward(loss: torch.Tensor) -> torch.Tensor:
+    loss.backward()
+    return loss.detach()
+
+
+def _ignore(*_: Any, **__: Any) -> None:
+    pass

@@ -5,6 +5,9 @@ from typing import Any
 
 from zoo.data.datasets import columns_given, read_parts
 from zoo.data.splits import Splits, make_splits
+from zoo.execution.memory import free_memory
+from zoo.execution.signals import orderly_sigterm
+from zoo.execution.team import Team
 from zoo.hardware import choose_device
 from zoo.packages.loading import check_name_for
 from zoo.packages.shelf import give_name
@@ -14,6 +17,7 @@ from zoo.registry.fields import validated
 from zoo.registry.schema import Arm
 from zoo.scoring.metrics import metrics
 from zoo.training.course import Course
+from zoo.training.lesson import Briefing
 from zoo.training.run import Run
 from zoo.training.trust import DEFAULT_ACCURACY, check_accuracy, fit_thresholds, threshold_table
 
@@ -63,10 +67,9 @@ def train(
 ) -> dict[str, Any]:
     """Train, calibrate, test and package one model, and give it a name.
 
-    For a table, `columns` are `text`, `label` and the other keys of `Columns`.
+    For a table, `columns` are `text`, `label` and the other keys of `Columns`. Under torchrun or
+    `accelerate launch`, every process must call this, and all get the result.
     """
-    check_accuracy(accuracy)
-    registry = read_registry()
     arm = {
         "base": str(base),
         "recipe": recipe,
@@ -75,9 +78,31 @@ def train(
         "seeds": [seed],
         "set": set,
     }
-    course, splits, seed = plan_one(registry, data, ("calibration", "test"), columns_given(**columns), **arm)
-    run = Run(course, splits, seed, choose_device(device, precision), name)
-    check_name_for(name, run.key, registry, replace)
+    team = Team.join(device)
+    if not team.leads:
+        return _follow(team)
+    with orderly_sigterm(), team.leading():
+        check_accuracy(accuracy)
+        needed = ("calibration", "test")
+        course, splits, seed = plan_one(read_registry(), data, needed, columns_given(**columns), **arm)
+        run = Run(course, splits, seed, choose_device(team.device, precision), name)
+        result = _finish(run, name, replace, accuracy)
+    return team.tell(result)
+
+
+def _follow(team: Team) -> dict[str, Any]:
+    """Join in each lesson. Only the leader reads the data and writes results, and it reports its own errors."""
+    while isinstance(message := team.tell(), Briefing):
+        message.follow(choose_device(team.device), team)
+        free_memory()
+    if message is None:
+        raise SystemExit
+    return message
+
+
+def _finish(run: Run, name: str, replace: bool, accuracy: float) -> dict[str, Any]:
+    course, splits, seed = run.course, run.splits, run.seed
+    check_name_for(name, run.key, course.registry, replace)
     reused = run.train()
     scorer, faults = run.calibrated()
     held_out = {"test": splits.test, "unseen": splits.unseen}
@@ -90,7 +115,9 @@ def train(
     digest = run.package(scorer, scores)
     return {
         "name": name,
-        "candidate": give_name(name, digest, replace, f"{course.base.name}, recipe {recipe}, seed {seed}"),
+        "candidate": give_name(
+            name, digest, replace, f"{course.base.name}, recipe {course.recipe}, seed {seed}"
+        ),
         "seed": seed,
         "reused": reused,
         "training": run.effort,

@@ -6,6 +6,7 @@ from typing import Any
 from zoo.bakeoff.rule import Bootstrap, Standing
 from zoo.bench.timing import latencies
 from zoo.data.rows import Row
+from zoo.execution.team import refuse_launcher
 from zoo.files import home, replacing, write_json
 from zoo.hardware import choose_device
 from zoo.model.answers import Floats
@@ -41,6 +42,7 @@ def sweep(
     precision: str = "auto",
 ) -> dict[str, Any]:
     """Recommend the shallowest cut whose NLL on selection rows is not clearly worse than the best one's."""
+    refuse_launcher("zoo sweep")
     arm = {"base": str(base), "recipe": recipe, "vision": vision, "seeds": [seed], "set": set}
     needed = ("calibration", "selection", "test")
     course, splits, seed = plan_one(read_registry(), data, needed, layers=depths and max(depths), **arm)

@@ -1,0 +1,1 @@
+"""Where work runs: in this process, on several devices, or on a cluster."""

@@ -1,0 +1,75 @@
+"""An object store that holds steps for machines that share no folder."""
+
+import os
+import shutil
+import tarfile
+from contextlib import suppress
+from functools import cache
+from io import BytesIO
+from pathlib import Path
+
+from zoo.packages.urls import filesystem, is_http, is_url, shown, talking_to
+from zoo.plugins.errors import CheckError, InputError
+
+VARIABLE = "ZOO_STORE"
+
+
+class Bucket:
+    """An object appears whole or not at all, so a folder travels as one archive."""
+
+    def __init__(self, url: str) -> None:
+        if not is_url(url) or is_http(url) or url.startswith(("file://", "local://")):
+            raise InputError(
+                f"{VARIABLE} is {shown(url)}, and must be like s3://bucket/prefix; for a shared folder, set ZOO_HOME"
+            )
+        self.url = url
+        self.store, self.root = filesystem(url)
+
+    @staticmethod
+    def chosen() -> "Bucket | None":
+        url = os.environ.get(VARIABLE, "").rstrip("/")
+        return _opened(url) if url else None
+
+    def check(self) -> None:
+        """Before any training: it must exist, and take writes."""
+        self.write("writable", b"")
+
+    def has(self, name: str) -> bool:
+        with talking_to(self.url):
+            self.store.invalidate_cache()
+            return self.store.exists(f"{self.root}/{name}")
+
+    def read(self, name: str) -> bytes | None:
+        with talking_to(self.url), suppress(FileNotFoundError):
+            return self.store.cat_file(f"{self.root}/{name}")
+        return None
+
+    def write(self, name: str, data: bytes) -> None:
+        with talking_to(self.url):
+            self.store.pipe_file(f"{self.root}/{name}", data)
+
+    def remove(self, name: str) -> None:
+        with talking_to(self.url), suppress(FileNotFoundError):
+            self.store.rm_file(f"{self.root}/{name}")
+
+    def add_folder(self, name: str, folder: Path) -> bool:
+        """Returns False, and changes nothing, if the name is taken."""
+        packed = BytesIO()
+        with tarfile.open(fileobj=packed, mode="w") as archive:
+            archive.add(folder, ".")
+        with talking_to(self.url), suppress(FileExistsError):
+            self.store.pipe_file(f"{self.root}/{name}", packed.getvalue(), mode="create")
+            return True
+        return False
+
+    def get_folder(self, name: str, folder: Path) -> None:
+        packed = BytesIO(self.read(name) or b"")
+        shutil.rmtree(folder)
+        try:
+            with tarfile.open(fileobj=packed) as archive:
+                archive.extractall(folder, filter="data")
+        except tarfile.TarError:
+            raise CheckError(f"{shown(self.url)}/{name} is damaged; delete it, and run again") from None
+
+
+_opened = cache(Bucket)
