@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -23,14 +24,20 @@ from zoo.plugins.vision import OwnTower
 if TYPE_CHECKING:
     import torch
 
-    from zoo.plugins.batch import Batch, Ints
-
-KERNELS = {"fla": "flash-linear-attention", "causal_conv1d": "causal-conv1d"}
+    from zoo.plugins.batch import Batch
 
 
 class QwenTorso(Torso):
     causal = True
-    packs = False  # no mask reaches DeltaNet's convolution or its recurrent state
+    packs = True
+
+    def prepare(self, device: str) -> None:
+        from zoo.bases._deltanet import mix
+
+        super().prepare(device)
+        for layer in self.layers:
+            if hasattr(layer, "linear_attn"):
+                layer.linear_attn.forward = partial(mix, layer.linear_attn)
 
     def inputs(self, batch: Batch) -> dict[str, torch.Tensor]:
         """Positions have a text axis and three rotary ones. An image advances those by its longer side."""
@@ -46,15 +53,7 @@ class QwenTorso(Torso):
 
     def run(self, **inputs: Any) -> torch.Tensor:
         inputs["position_ids"] = inputs["position_ids"].permute(2, 0, 1)
-        if "full_attention" not in self.model.config.layer_types:
-            # transformers cannot size a mask from a cache that has no attention layer, and none is needed.
-            inputs["attention_mask"] = {"linear_attention": None}
         return super().run(**inputs)
-
-    def encode(self, batch: Batch, positions: Ints) -> torch.Tensor:
-        from zoo.plugins import encoding
-
-        return encoding.forked(self, batch, positions)
 
 
 class QwenTower(OwnTower):
@@ -115,6 +114,7 @@ def zoo_tower(base: Base) -> Tower | None:
 
 @hookimpl
 def zoo_readout() -> Readout:
+    """A recurrent layer cannot hide options from each other."""
     return Readout(order_free=False)
 
 
@@ -122,11 +122,16 @@ def zoo_readout() -> Readout:
 def zoo_training(device: Device) -> Training:
     if not device.name.startswith("cuda"):
         return Training()
-    missing = []
-    for module, package in KERNELS.items():
-        try:
-            import_module(module)
-        except Exception:  # transformers also takes any failure to mean that the kernel is absent
-            missing.append(package)
-    notice = f"Qwen3.5 runs on plain torch without {' and '.join(missing)}; install decider-zoo[cuda]"
-    return Training(notice=notice if missing else None)
+    import torch
+
+    from zoo.bases._deltanet import delta_rule, plain_rule
+
+    try:
+        import_module("fla")
+    except Exception:  # transformers also takes any failure to mean that the kernel is absent
+        cause = "without flash-linear-attention; install decider-zoo[cuda]"
+    else:
+        if delta_rule(torch.device(device.name)) is not plain_rule:
+            return Training()
+        cause = "because flash-linear-attention gives other values or gradients here; try another version"
+    return Training(notice=f"Qwen3.5 runs on plain torch {cause}")

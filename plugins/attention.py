@@ -46,6 +46,8 @@ class Plan:
         self.edges.append(len(batch))
         self.span_sizes = np.diff(self.edges).tolist()
         self.blocks: dict[int | None, list[list[Block]]] = {}
+        self.recurrence: Any = None
+        """Recurrent layers keep here what they work out from the batch."""
 
     def spans(self, window: int | None, dtype: torch.dtype) -> list[list[Block]]:
         """Each span's blocks, built once for all the layers that have this window."""

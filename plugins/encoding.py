@@ -1,10 +1,9 @@
-"""Three ways to run a batch through a torso. Each returns the states at `positions`, in their order."""
+"""Two ways to run a batch through a torso. Each returns the states at `positions`, in their order."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Sized
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +17,8 @@ if TYPE_CHECKING:
 MAX_PADDING = 0.25
 MAX_PADDED_TOKENS = 16384
 
+Row = TypeVar("Row", bound=Sized)
+
 
 def packed(torso: Torso, batch: Batch, positions: Ints) -> torch.Tensor:
     """One sequence with no padding; each state runs once. Needs `torso.packs`."""
@@ -29,72 +30,32 @@ def packed(torso: Torso, batch: Batch, positions: Ints) -> torch.Tensor:
 def padded(torso: Torso, batch: Batch, positions: Ints) -> torch.Tensor:
     """Each question in a right-padded row of its own, behind a copy of its state. Suits any model."""
     rows = [np.concatenate([trunk, branch]) for trunk, branches in batch.parts() for branch in branches]
-    gather = _Gather(torso, batch, positions)
-    for group in _similar_lengths(rows):
-        gather.run(group)
-    return gather.result()
+    inputs, wanted = torso.inputs(batch), np.zeros(len(batch), bool)
+    wanted[positions] = True
+    states, kept = [], []
+    for group in similar_lengths(rows, MAX_PADDED_TOKENS):
+        index = np.stack([np.pad(row, (0, len(group[0]) - len(row)), mode="edge") for row in group])
+        real = np.arange(index.shape[1]) < np.array([len(row) for row in group])[:, None]
+        own = {name: tensor[torso.tensor(index)] for name, tensor in inputs.items()}
+        keep = real & wanted[index]
+        states.append(
+            torso.run(**own, attention_mask=torso.tensor(real.astype(np.int64)))[torso.tensor(keep)]
+        )
+        kept.append(index[keep])
+    slot = np.zeros(len(batch), np.int64)
+    slot[np.concatenate(kept)] = np.arange(sum(map(len, kept)))
+    return torch.cat(states)[torso.tensor(slot[positions])]
 
 
-def forked(torso: Torso, batch: Batch, positions: Ints) -> torch.Tensor:
-    """Like `padded`, but a state with several questions runs once, and they continue from its cache."""
-    if torch.is_grad_enabled():  # checkpointing drops a cache, and recurrent ones are written in place
-        return padded(torso, batch, positions)
-    from transformers import DynamicCache
-
-    gather, alone = _Gather(torso, batch, positions), []
-    for trunk, branches in batch.parts():
-        if len(branches) == 1 or not len(trunk):
-            alone += [np.concatenate([trunk, branch]) for branch in branches]
-            continue
-        cache = DynamicCache(config=torso.model.config)
-        gather.run([trunk], cache=cache, use_cache=True)
-        for group in _similar_lengths(branches, len(trunk)):
-            fork = copy.deepcopy(cache)
-            fork.reorder_cache(torch.zeros(len(group), dtype=torch.long, device=torso.device))
-            gather.run(group, cache=fork, use_cache=True)
-    for group in _similar_lengths(alone):
-        gather.run(group)
-    return gather.result()
-
-
-def _similar_lengths(rows: list[Ints], cached: int = 0) -> Iterator[list[Ints]]:
-    group: list[Ints] = []
+def similar_lengths(rows: Iterable[Row], most_tokens: int) -> Iterator[list[Row]]:
+    """Groups to pad together, each with its longest row first."""
+    group: list[Row] = []
     for row in sorted(rows, key=len, reverse=True):
         if group and (
-            len(row) < (1 - MAX_PADDING) * len(group[0]) - 8
-            or (len(group) + 1) * (len(group[0]) + cached) > MAX_PADDED_TOKENS
+            len(row) < (1 - MAX_PADDING) * len(group[0]) - 8 or (len(group) + 1) * len(group[0]) > most_tokens
         ):
             yield group
             group = []
         group.append(row)
     if group:
         yield group
-
-
-class _Gather:
-    """Runs right-padded rows of batch indices, and keeps only the states that were asked for."""
-
-    def __init__(self, torso: Torso, batch: Batch, positions: Ints) -> None:
-        self.torso, self.positions = torso, positions
-        self.inputs = torso.inputs(batch)
-        self.wanted = np.zeros(len(batch), bool)
-        self.wanted[positions] = True
-        self.indices: list[Ints] = []
-        self.states: list[torch.Tensor] = []
-
-    def run(self, rows: list[Ints], **options: Any) -> None:
-        torso, lengths = self.torso, np.array([len(row) for row in rows])
-        index = np.stack([np.pad(row, (0, lengths.max() - len(row)), mode="edge") for row in rows])
-        real = np.arange(index.shape[1]) < lengths[:, None]
-        inputs = {name: tensor[torso.tensor(index)] for name, tensor in self.inputs.items()}
-        if "cache" not in options:
-            inputs["attention_mask"] = torso.tensor(real.astype(np.int64))
-        keep = real & self.wanted[index]
-        self.states.append(torso.run(**inputs, **options)[torso.tensor(keep)])
-        self.indices.append(index[keep])
-
-    def result(self) -> torch.Tensor:
-        slot = np.zeros(len(self.wanted), np.int64)
-        indices = np.concatenate(self.indices)
-        slot[indices] = np.arange(len(indices))
-        return torch.cat(self.states)[self.torso.tensor(slot[self.positions])]

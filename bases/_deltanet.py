@@ -1,0 +1,168 @@
+"""Qwen3.5's Gated DeltaNet over a packed batch.
+
+No mask reaches its convolution or its recurrent state. So its projections run on the packed tokens, and the
+rest runs on pieces of the trees, each of which continues from the tokens and the state that come before it.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from inspect import unwrap
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
+
+from zoo.plugins.attention import Plan
+from zoo.plugins.batch import Batch, Ints
+from zoo.plugins.encoding import similar_lengths
+
+GROUP_TOKENS = {"cpu": 256, "gpu": 16384}
+"""On a CPU, few enough that a group's values stay in cache."""
+KERNEL_TOLERANCE = 0.05
+
+plain_rule = unwrap(torch_chunk_gated_delta_rule)
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """Consecutive tokens of one trunk or branch."""
+
+    tokens: Ints
+    before: Ints
+    """The tokens that the convolution reaches back to; -1 before the start of the tree."""
+    parent: "Piece | None" = None
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+
+def _levels(batch: Batch, reach: int, longest: int) -> list[list[Piece]]:
+    """The pieces, by how many stand before them in their tree."""
+    levels: dict[int, list[Piece]] = defaultdict(list)
+
+    def follow(tokens: Ints, piece: Piece | None, level: int) -> tuple[Piece | None, int]:
+        for start in range(0, len(tokens), longest):
+            before = np.concatenate([piece.before, piece.tokens])[-reach:] if piece else np.full(reach, -1)
+            piece = Piece(tokens[start : start + longest], before, piece)
+            levels[level].append(piece)
+            level += 1
+        return piece, level
+
+    for trunk, branches in batch.parts():
+        if len(branches) == 1:
+            trunk, branches = np.concatenate([trunk, *branches]), []
+        end_of_trunk = follow(trunk, None, 0)
+        for branch in branches:
+            follow(branch, *end_of_trunk)
+    return list(levels.values())
+
+
+class Lineage:
+    """A batch as groups of right-padded pieces, parents first. All the layers of a pass share one."""
+
+    def __init__(self, plan: Plan, reach: int) -> None:
+        if plan.batch.leaf.any():
+            raise NotImplementedError("a recurrent layer cannot hide options from each other")
+        size = GROUP_TOKENS["cpu" if plan.device.type == "cpu" else "gpu"]
+        self.groups = [
+            group for level in _levels(plan.batch, reach, size) for group in similar_lengths(level, size)
+        ]
+        self.children = defaultdict[Piece | None, int](int)
+        windows, tokens = [], []
+        for group in self.groups:
+            for piece in group:
+                self.children[piece.parent] += 1
+                tokens.append(np.pad(piece.tokens, (0, len(group[0]) - len(piece)), constant_values=-1))
+                windows += [piece.before, tokens[-1]]
+        padded = np.concatenate(tokens)
+        slots = np.argsort(padded)[-len(plan.batch) :]
+        self.windows, self.tokens, self.slots = (
+            torch.from_numpy(index).to(plan.device) for index in (np.concatenate(windows), padded, slots)
+        )
+        self.sizes = [len(group) * len(group[0]) for group in self.groups]
+        self.window_sizes = [len(group) * (len(group[0]) + reach) for group in self.groups]
+
+
+def _rows(values: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    """Row -1 is zero: to the convolution that is the start of a text, and it leaves a state as it was."""
+    return values.index_select(0, index.clamp_min(0)).mul_((index >= 0)[:, None])
+
+
+def mix(layer: Any, hidden_states: torch.Tensor, *, plan: Plan, **_others: Any) -> torch.Tensor:
+    """Stands in for the layer's own `forward`."""
+    (states,), conv = hidden_states, layer.conv1d
+    if plan.recurrence is None:
+        plan.recurrence = Lineage(plan, conv.kernel_size[0] - 1)
+    lineage, rule = plan.recurrence, delta_rule(plan.device)
+    decay = -layer.A_log.float().exp() * functional.softplus(layer.in_proj_a(states).float() + layer.dt_bias)
+    parts = zip(
+        lineage.groups,
+        _rows(layer.in_proj_qkv(states), lineage.windows).split(lineage.window_sizes),
+        *(
+            _rows(values, lineage.tokens).split(lineage.sizes)
+            for values in (decay, layer.in_proj_b(states).sigmoid(), layer.in_proj_z(states))
+        ),
+        strict=True,
+    )
+    ends: dict[Piece | None, torch.Tensor] = {}
+    waiting, outputs = lineage.children.copy(), []
+    for group, window, decays, rates, gates in parts:
+        shape = len(group), len(group[0]), -1
+        # As an image one row high, the channels stay last, which is the quick layout on every device.
+        image = window.view(len(group), 1, -1, window.shape[1]).permute(0, 3, 1, 2)
+        mixed = functional.conv2d(image, conv.weight[:, :, None], groups=conv.groups)
+        mixed = functional.silu(mixed).permute(0, 2, 3, 1)
+        query, key, value = mixed.split([layer.key_dim, layer.key_dim, layer.value_dim], dim=-1)
+        output, end = rule(
+            query.reshape(*shape, layer.head_k_dim),
+            key.reshape(*shape, layer.head_k_dim),
+            value.reshape(*shape, layer.head_v_dim),
+            g=decays.view(shape),
+            beta=rates.view(shape),
+            initial_state=torch.stack([ends[piece.parent] for piece in group]) if group[0].parent else None,
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=True,
+        )
+        for piece, state in zip(group, end, strict=True):
+            ends[piece] = state
+            waiting[piece.parent] -= 1
+        ends = {piece: state for piece, state in ends.items() if waiting[piece]}
+        normed = layer.norm(output.reshape(-1, layer.head_v_dim), gates.view(-1, layer.head_v_dim))
+        outputs.append(normed.view(len(gates), -1))
+    return layer.out_proj(torch.cat(outputs).index_select(0, lineage.slots))[None]
+
+
+@cache
+def delta_rule(device: torch.device) -> Callable[..., Any]:
+    """On a GPU, the kernel of flash-linear-attention if it is installed and agrees with plain torch."""
+    is_right = device.type == "cuda" and agrees(torch_chunk_gated_delta_rule, device)
+    return torch_chunk_gated_delta_rule if is_right else plain_rule
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def agrees(kernel: Callable[..., Any], device: torch.device) -> bool:
+    """In values and gradients: some builds of the kernel have had a wrong backward pass."""
+    generator, heads = torch.Generator().manual_seed(0), (2, 100, 4)
+
+    def drawn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+        return torch.randn(shape, generator=generator).to(device, dtype).requires_grad_()
+
+    vectors, pull = [drawn(*heads, 128) for _ in range(3)], drawn(*heads, 128)
+    decay, rate, state = drawn(*heads), drawn(*heads), drawn(2, 4, 128, 128, dtype=torch.float32)
+
+    def results(rule: Callable[..., Any]) -> list[torch.Tensor]:
+        options = {"initial_state": state, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
+        output, end = rule(*vectors, g=-0.1 * decay.float().sigmoid(), beta=rate.sigmoid(), **options)
+        gradients = torch.autograd.grad((output * pull).sum() + end.sum(), [*vectors, decay, rate, state])
+        return [values.float() for values in (output, end, *gradients)]
+
+    try:
+        pairs = zip(results(kernel), results(plain_rule), strict=True)
+    except Exception:  # a kernel that does not build on this card is as good as absent
+        return False
+    return all(bool((own - plain).norm() <= KERNEL_TOLERANCE * plain.norm()) for own, plain in pairs)
