@@ -29,7 +29,7 @@ plain_rule = unwrap(torch_chunk_gated_delta_rule)
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """Consecutive tokens of one trunk or branch."""
+    """Consecutive tokens of one trunk, branch or leaf."""
 
     tokens: Ints
     before: Ints
@@ -54,10 +54,13 @@ def _levels(batch: Batch, reach: int, longest: int) -> list[list[Piece]]:
 
     for trunk, branches in batch.parts():
         if len(branches) == 1:
-            trunk, branches = np.concatenate([trunk, *branches]), []
+            trunk, branches = trunk[:0], [np.concatenate([trunk, *branches])]
         end_of_trunk = follow(trunk, None, 0)
         for branch in branches:
-            follow(branch, *end_of_trunk)
+            opening, *leaves = np.split(branch, np.flatnonzero(np.diff(batch.leaf[branch], prepend=0)))
+            end_of_opening = follow(opening, *end_of_trunk)
+            for leaf in leaves:  # what follows hidden options meets them in the attention layers alone
+                follow(leaf, *end_of_opening)
     return list(levels.values())
 
 
@@ -65,8 +68,6 @@ class Lineage:
     """A batch as groups of right-padded pieces, parents first. All the layers of a pass share one."""
 
     def __init__(self, plan: Plan, reach: int) -> None:
-        if plan.batch.leaf.any():
-            raise NotImplementedError("a recurrent layer cannot hide options from each other")
         size = GROUP_TOKENS["cpu" if plan.device.type == "cpu" else "gpu"]
         self.groups = [
             group for level in _levels(plan.batch, reach, size) for group in similar_lengths(level, size)

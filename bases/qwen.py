@@ -114,7 +114,7 @@ def zoo_tower(base: Base) -> Tower | None:
 
 @hookimpl
 def zoo_readout() -> Readout:
-    """A recurrent layer cannot hide options from each other."""
+    """Each hidden option would need a recurrent state of its own, which is a megabyte a layer."""
     return Readout(order_free=False)
 
 

@@ -2,17 +2,49 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from zoo.plugins import Base, Cut, Readout, Torso, hookimpl, load_model
 
 if TYPE_CHECKING:
     import torch
 
+    from zoo.plugins.attention import Plan
+    from zoo.plugins.batch import Batch, Ints
+
 
 class T5Torso(Torso):
     causal = False
-    packs = False  # its position bias comes from token order, so options cannot share positions
+    packs = True
+
+    def prepare(self, device: str) -> None:
+        from zoo.plugins import probes
+
+        super().prepare(device)
+        probes.use_tree_attention(self.model.encoder)
+        # Its own bias would span the whole batch, and follow the order of the tokens.
+        self._first_attention.compute_bias = lambda *_sizes, **_others: ()
+
+    @property
+    def _first_attention(self) -> Any:
+        return self.layers[0].layer[0].SelfAttention
+
+    def _bias(self, offsets: torch.Tensor) -> torch.Tensor:
+        own = self._first_attention
+        sizes = own.relative_attention_num_buckets, own.relative_attention_max_distance
+        return own.relative_attention_bias(own._relative_position_bucket(offsets, True, *sizes)).permute(
+            2, 0, 1
+        )
+
+    def plan(self, batch: Batch) -> Plan:
+        from zoo.plugins.attention import Plan
+
+        return Plan(batch, False, self.device, bias=self._bias)
+
+    def encode(self, batch: Batch, positions: Ints) -> torch.Tensor:
+        from zoo.plugins import encoding
+
+        return encoding.packed(self, batch, positions, self.plan(batch))
 
     @property
     def window(self) -> int:
@@ -34,4 +66,5 @@ def zoo_load(base: Base, cut: Cut, dtype: torch.dtype) -> Torso:
 
 @hookimpl
 def zoo_readout() -> Readout:
+    """An instruction-tuned T5 has learned to compare the options of a list."""
     return Readout(order_free=False)

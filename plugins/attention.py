@@ -4,6 +4,7 @@ Linear layers see one long sequence with no padding. Attention runs block by blo
 and its time and memory follow what is visible, not the square of the batch.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -17,7 +18,7 @@ from zoo.plugins.batch import Batch, Ints
 
 NAME = "zoo_tree"
 BLOCK_TOKENS = {"cpu": 192, "gpu": 2048}
-UNSUPPORTED = ("softcap", "s_aux", "position_bias")
+UNSUPPORTED = ("softcap", "s_aux")
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,19 @@ class Block:
 class Plan:
     """A batch cut into spans of whole trees, and each span's queries into blocks.
 
-    `queries` are the sorted indices that attend; by default, all. Pass a plan to a model as `plan=`.
+    `queries` are the sorted indices that attend; by default, all. `bias` maps each key's position, less its
+    query's, to what each head adds to that score. Pass a plan to a model as `plan=`.
     """
 
-    def __init__(self, batch: Batch, causal: bool, device: torch.device, queries: Ints | None = None) -> None:
-        self.batch, self.causal, self.device = batch, causal, device
+    def __init__(
+        self,
+        batch: Batch,
+        causal: bool,
+        device: torch.device,
+        queries: Ints | None = None,
+        bias: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    ) -> None:
+        self.batch, self.causal, self.device, self.bias = batch, causal, device, bias
         self.queries = np.arange(len(batch)) if queries is None else queries
         self.size = BLOCK_TOKENS["cpu" if device.type == "cpu" else "gpu"]
         self.edges = [0]
@@ -59,7 +68,7 @@ class Plan:
         batch, keys = self.batch, np.arange(start, stop)
         queries = self.queries[slice(*np.searchsorted(self.queries, [start, stop]))]
         blocks = []
-        if len(queries) == len(keys):
+        if len(queries) == len(keys) and not self.bias:
             # The opening run of an ordinary sequence needs no mask, however long it is.
             ordinary = (batch.tree[keys] == batch.tree[start]) & (batch.leaf[keys] <= 0)
             ordinary &= batch.branch[keys] <= 1
@@ -69,14 +78,21 @@ class Plan:
                 blocks.append(Block(run, slice(run), None))
                 queries = queries[run:]
         for first in range(0, len(queries), self.size):
-            seen = batch.visible(queries[first : first + self.size], keys, self.causal, window)
+            own = queries[first : first + self.size]
+            seen = batch.visible(own, keys, self.causal, window)
             needed = np.flatnonzero(seen.any(axis=0))
-            mask = torch.from_numpy(np.where(seen[:, needed], np.float32(0), np.float32("-inf")))
             index: slice | torch.Tensor = slice(needed[0], needed[-1] + 1)
             if needed[-1] - needed[0] >= len(needed):
                 index = torch.from_numpy(needed).to(self.device)
-            blocks.append(Block(len(seen), index, mask.to(self.device, dtype).contiguous()[None, None]))
+            blocks.append(Block(len(own), index, self.mask(own, keys[needed], seen[:, needed], dtype)))
         return blocks
+
+    def mask(self, queries: Ints, keys: Ints, seen: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
+        mask = torch.from_numpy(np.where(seen, np.float32(0), np.float32("-inf"))).to(self.device)[None]
+        if self.bias:
+            offsets = self.batch.positions[keys] - self.batch.positions[queries, None]
+            mask = mask + self.bias(torch.from_numpy(offsets).to(self.device))
+        return mask.to(dtype).contiguous()[None]
 
 
 def tree_attention(
@@ -91,7 +107,8 @@ def tree_attention(
     sliding_window: int | None = None,
     **extra: Any,
 ) -> tuple[torch.Tensor, None]:
-    if any(extra.get(name) is not None for name in UNSUPPORTED) or (sliding_window and not plan.causal):
+    unsupported = UNSUPPORTED if plan.bias else (*UNSUPPORTED, "position_bias")
+    if any(extra.get(name) is not None for name in unsupported) or (sliding_window and not plan.causal):
         raise NotImplementedError("this kind of attention cannot be packed")
     spans = plan.spans(sliding_window, query.dtype)
     # `split` has one backward for all its pieces; slicing would allocate a whole gradient for each.

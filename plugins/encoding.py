@@ -20,10 +20,10 @@ MAX_PADDED_TOKENS = 16384
 Row = TypeVar("Row", bound=Sized)
 
 
-def packed(torso: Torso, batch: Batch, positions: Ints) -> torch.Tensor:
+def packed(torso: Torso, batch: Batch, positions: Ints, plan: Plan | None = None) -> torch.Tensor:
     """One sequence with no padding; each state runs once. Needs `torso.packs`."""
     inputs = {name: tensor[None] for name, tensor in torso.inputs(batch).items()}
-    plan = Plan(batch, torso.causal, torso.device)
+    plan = plan or Plan(batch, torso.causal, torso.device)
     return torso.run(**inputs, plan=plan)[0][torso.tensor(positions)]
 
 

@@ -96,6 +96,9 @@ class Compact(Layout):
         return [*([] for _ in range(images)), self._piece(as_text(state))]
 
     def _piece(self, text: str) -> list[int]:
+        """An encoder with no start token, only an end, has never seen that end in the middle of a text."""
+        if self.spec.end_ids and not self.spec.start_ids:
+            return list(self.tokens.ids(text))
         return self.tokens.ids(text) + (self.spec.end_ids or self.tokens.ids("\n"))
 
     def order(self, question: Question) -> Sequence[int]:
@@ -106,11 +109,16 @@ class Compact(Layout):
     def question(self, question: Question, order: Sequence[int]) -> Written:
         ids, spans, texts = self._piece(as_text(question.instructions)), [], self.option_texts(question)
         bullet = [] if self.spec.order_free else self.tokens.ids("\n-")
+        is_listed = not self.spec.order_free and not self.spec.causal
+        if is_listed:  # in the words that instruction-tuned encoders know
+            ids += self.tokens.ids("OPTIONS:")
         for index in order:
             option = self.tokens.ids(" " + texts[index]) or self.tokens.ids("?")
             ids += bullet + option
             spans.append((len(ids) - len(option), len(ids)))
-        return Written(ids + self.tokens.ids("\nAnswer:") if self.spec.query == "last" else ids, spans)
+        if self.spec.query == "last":
+            ids += self.tokens.ids("\nAnswer:")
+        return Written(ids + self.spec.end_ids if is_listed else ids, spans)
 
     @staticmethod
     def option_texts(question: Question) -> list[str]:

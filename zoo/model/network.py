@@ -23,9 +23,17 @@ def build_torso(reader: Plugin, base: Base, layers: int | None, dtype: torch.dty
     return reader.call("load", base=base, cut=cut, dtype=dtype)
 
 
+def use_fused_activations(model: torch.nn.Module) -> None:
+    """transformers spells this GELU out in eight passes over the widest tensor; torch has it as one."""
+    for name, module in list(model.named_modules()):
+        if type(module).__name__ == "NewGELUActivation":
+            model.set_submodule(name, torch.nn.GELU("tanh"))
+
+
 def load_torso(base: Pinned, layers: int | None, device: Device, final_norm: bool = True) -> Torso:
     torso = build_torso(plugin(base.plugin), base.files(), layers, DTYPES[device.dtype])
     torso.prepare(device.name)
+    use_fused_activations(torso.model)
     if not final_norm:
         torso.drop_final_norm()
     return torso
