@@ -28,6 +28,7 @@ from zoo.plugins.errors import DamageError
 
 SUM_LINE = re.compile(r"^([0-9a-f]{64}) [ *](?:\./)?(.+?)\r?$", re.MULTILINE)
 ADAPTER = "lora/adapter_model.safetensors"
+BASE_CHANGING_STARTS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 
 
 def check_sums(folder: Path, sums: str, used: Sequence[str]) -> None:
@@ -110,6 +111,11 @@ def _lora(folder: Path, config: Config) -> Lora:
     stated = parsed(AdapterConfig, path)
     if stated.rank_pattern or stated.alpha_pattern:
         raise InputError(f"{path}: the rank or alpha differs by module, which is not supported")
+    if str(stated.init_lora_weights).lower().startswith(BASE_CHANGING_STARTS):
+        raise InputError(
+            f"{path}: init_lora_weights {stated.init_lora_weights!r} changes the base's own weights; "
+            "convert the adapter to plain LoRA with PEFT"
+        )
     # An adapter from image training names the same decoder from the multimodal model around it.
     stored = _tensors(folder / ADAPTER)
     tensors = {name.replace(".language_model.", ".", 1): value for name, value in stored.items()}

@@ -62,6 +62,10 @@ class AdapterConfig(BaseModel):
     alpha_pattern: dict[str, Any] | None = None
     alora_invocation_tokens: None = None
     layer_replication: None = None
+    use_bdlora: None = None
+    arrow_config: None = None
+    kasa_config: None = None
+    init_lora_weights: bool | str | None = True
 
 
 class ProjectorConfig(Strict):

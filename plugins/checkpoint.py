@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,10 +13,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from zoo.plugins.errors import InputError
+from zoo.plugins.hub import reaching_hub, status_of
 
 if TYPE_CHECKING:
     import torch
 
+COMMIT = re.compile(r"[0-9a-f]{40}")
 WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -46,25 +49,27 @@ class Base:
             path = Path(self.source, name)
             return path if path.is_file() else None
 
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import _CACHED_NO_EXIST, errors, hf_hub_download
 
-        try:
-            return Path(hf_hub_download(self.source, name, revision=self.revision))
-        except errors.RemoteEntryNotFoundError:
-            return None
-        except errors.GatedRepoError as error:
-            raise InputError(
-                f"{self.source} is gated: accept its terms on huggingface.co, then run `hf auth login`"
-            ) from error
-        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, errors.HFValidationError) as error:
-            response = getattr(error.__cause__, "response", None)
-            if getattr(response, "status_code", None) == 404 and name != "config.json":
-                return None  # a mirror answers with no error code of the Hub's
-            cause = str(error.__cause__ or error).strip().splitlines()[0]
-            raise InputError(
-                f"cannot fetch {name} of {self.source} at revision {self.revision or 'main'}: {cause} "
-                "Check the name and the network; a private model needs `hf auth login`."
-            ) from error
+        with reaching_hub(self.source, self.revision):
+            # `hf_hub_download` notes which files a commit lacks, but never reads its notes, even offline.
+            is_noted_absent = self._cached(name) is _CACHED_NO_EXIST
+            if is_noted_absent and COMMIT.fullmatch(self.revision or ""):
+                return None
+            try:
+                return Path(hf_hub_download(self.source, name, revision=self.revision))
+            except errors.RemoteEntryNotFoundError:
+                return None
+            except errors.LocalEntryNotFoundError as error:
+                # A mirror's 404 has no error code of the Hub's.
+                if is_noted_absent or (status_of(error) == 404 and name != "config.json"):
+                    return None
+                raise
+
+    def _cached(self, name: str) -> Any:
+        from huggingface_hub import try_to_load_from_cache
+
+        return try_to_load_from_cache(self.source, name, revision=self.revision)
 
     def read_json(self, name: str) -> dict[str, Any]:
         path = self.file(name)
@@ -83,7 +88,9 @@ class Base:
     @cached_property
     def weights(self) -> list[Path]:
         """The weight files, all in one folder."""
-        for name in WEIGHT_FILES:
+        # A cache that another tool filled has no note that a sharded checkpoint lacks the single file.
+        is_sharded = not self.is_local and isinstance(self._cached(WEIGHT_FILES[1]), str)
+        for name in WEIGHT_FILES[is_sharded:]:
             if (path := self.file(name)) is None:
                 continue
             if path.suffix != ".json":

@@ -1,10 +1,15 @@
 """The errors that users see. The command line prints their message, without a traceback."""
 
+import errno
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib import import_module
 from typing import Any
+
+NO_ROOM = (*map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)), "database or disk is full")
+LONGEST_NAME = 200
 
 
 class ZooError(Exception):
@@ -40,7 +45,7 @@ def located(where: str) -> Iterator[None]:
 
 def unknown(what: str, name: str, known: Iterable[str]) -> InputError:
     """The error for a name that is not among `known`, with the nearest ones."""
-    names = sorted(known)
+    name, names = name[:LONGEST_NAME], sorted(known)
     by_case = {known_name.lower(): known_name for known_name in names}
     if near := get_close_matches(name.lower(), by_case, n=2):
         hint = "did you mean " + " or ".join(repr(by_case[match]) for match in near) + "?"
@@ -59,3 +64,12 @@ def library(name: str, purpose: str, extra: str) -> Any:
         raise InputError(
             f"{purpose} needs `{error.name or name}`; install it with: pip install 'decider-zoo[{extra}]'"
         ) from None
+
+
+def is_out_of_room(error: BaseException | None) -> bool:
+    """By its words, and those of the errors behind it: safetensors, SQLite, Arrow and Xet keep no errno."""
+    while error is not None:
+        if not isinstance(error, InputError) and any(words in str(error) for words in NO_ROOM):
+            return True
+        error = error.__context__
+    return False

@@ -281,6 +281,10 @@ FAULTS = {
     "another head type": (lambda f: edit_json(f / CONFIG, head_type="slot"), "slot_head.pt: the tensor"),
     "no adapter": (lambda f: shutil.rmtree(f / "lora"), "adapter_config.json is missing"),
     "no tokenizer": (lambda f: (f / "tokenizer.json").unlink(), "tokenizer.json is missing"),
+    "an adapter for a changed base": (
+        lambda f: edit_json(f / "lora/adapter_config.json", init_lora_weights="pissa_niter_4"),
+        "changes the base's own weights",
+    ),
     "one factor missing": (
         lambda f: edit_tensors(f / ADAPTER, without("1.mlp.up_proj.lora_B")),
         f"{ADAPTER}: the tensor",

@@ -5,12 +5,14 @@ import logging
 import os
 import random
 import shutil
+import signal
 import subprocess
 import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
@@ -275,3 +277,38 @@ def test_presigned_urls_need_no_credentials_and_are_never_logged(s3, package, cl
     said = "".join([*logged, *(outcome.out + outcome.err for outcome in outcomes)])
     for url in (put, get):
         assert parse_qs(urlsplit(url).query)["X-Amz-Signature"][0] not in said
+
+
+@pytest.mark.parametrize("store", ["file", "s3"])
+@pytest.mark.parametrize("name", ["m.tar", "m"])
+def test_an_interrupted_push_leaves_what_was_there(s3, package, trained, tmp_path, monkeypatch, store, name):
+    url = f"s3://models/interrupted/{name}" if store == "s3" else (tmp_path / "store" / name).as_uri()
+    zoo.push(trained("llama", seed=1), url)
+
+    @contextmanager
+    def interrupted_in_a_large_file(_title, chunks):
+        yield lambda: chunks > 1 and signal.default_int_handler(signal.SIGINT, None)
+
+    monkeypatch.setattr("zoo.packages.upload.progress", interrupted_in_a_large_file)
+    with pytest.raises(KeyboardInterrupt):
+        zoo.push(package.folder, url, replace=True)
+    assert find_model(url).digest == find_model(trained("llama", seed=1)).digest
+    assert not list(tmp_path.glob("store/**/.*"))
+
+
+def test_s3_without_credentials_says_so_at_once(s3, cli, monkeypatch):
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    assert "AWS_PROFILE" in cli("add", f"s3://models/m.tar#sha256={'0' * 64}", code=2).err
+
+
+def test_a_signature_that_expires_midway_is_named_and_a_fresh_one_resumes(
+    web, url, package, cli, monkeypatch
+):
+    web.cuts = [5000]
+    with monkeypatch.context() as patch:
+        patch.setattr(download, "time", SimpleNamespace(sleep=lambda _: setattr(web, "write_only", True)))
+        assert "may have expired" in cli("add", url, code=2).err
+    web.write_only = False
+    assert find_model(url.replace(SECRET, "fresh")).digest == package.digest
+    assert web.offsets == [0, 5000]

@@ -132,8 +132,13 @@ class Hub(Handler):
 
 
 @pytest.fixture
-def hub(monkeypatch, tmp_path):
-    with serving(Hub, repos={}, objects={}, visibility={}, asked=[], spoilt=None) as server:
+def handler():
+    return Hub
+
+
+@pytest.fixture
+def hub(handler, monkeypatch, tmp_path):
+    with serving(handler, repos={}, objects={}, visibility={}, asked=[], spoilt=None) as server:
         settings = {
             "ENDPOINT": server.url,
             "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",

@@ -3,9 +3,11 @@
 import hashlib
 import json
 import os
+import sys
+import threading
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from shutil import rmtree
@@ -15,9 +17,50 @@ from platformdirs import user_data_path
 
 from zoo.plugins.errors import InputError
 
+if sys.platform != "win32":
+    import fcntl
+
+_held: dict[Path, int] = {}
+"""The home that this process uses, and the descriptor on which it holds a shared lock."""
+_holding = threading.RLock()
+
 
 def home() -> Path:
-    return Path(os.environ.get("ZOO_HOME") or user_data_path("decider-zoo")).expanduser().absolute()
+    """From its first use until it ends, a process holds its home against `zoo clean`."""
+    path = Path(os.environ.get("ZOO_HOME") or user_data_path("decider-zoo")).expanduser().absolute()
+    if path not in _held and sys.platform != "win32":
+        with _holding, suppress(OSError):  # it may not exist yet, or its file system may have no locks
+            release_home()
+            _held[path] = os.open(path, os.O_RDONLY)
+            fcntl.flock(_held[path], fcntl.LOCK_SH)
+    return path
+
+
+def release_home() -> None:
+    with _holding:
+        while _held:
+            os.close(_held.popitem()[1])
+
+
+@contextmanager
+def home_alone() -> Iterator[bool]:
+    """Whether no other process holds the home. If none does, any that comes waits until the block ends."""
+    is_alone = True
+    try:
+        if (descriptor := _held.get(home())) is not None:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        is_alone = not isinstance(error, BlockingIOError)
+    try:
+        yield is_alone
+    finally:
+        release_home()
+        home()
+
+
+def is_file(path: Path) -> bool:
+    """Unlike `Path.is_file`, it takes text that is too long for a path to be no file."""
+    return os.path.isfile(path)  # noqa: PTH113
 
 
 def digest_of(value: Any) -> str:
@@ -66,7 +109,16 @@ def refuse_overwrite(output: Path | str | None, *inputs: Path | str | None) -> N
 
 
 def check_format(found: Any, known: int, where: Path | str) -> None:
-    if not isinstance(found, int) or not 1 <= found <= known:
+    if type(found) is not int or found < 1:
+        raise InputError(f"{where} has format {found!r:.80}, which must be a whole number from 1 to {known}")
+    if found > known:
         raise InputError(
-            f"{where} has format {found!r}, and this release reads up to {known}; upgrade decider-zoo"
+            f"{where} has format {found}, and this release reads up to {known}; upgrade decider-zoo"
         )
+
+
+def check_runs_format(known: int) -> None:
+    """A later release's runs hold its log of rules, so working beside them would hide what was scored."""
+    for folder in home().glob("runs/v[1-9]*/"):
+        if folder.name[1:].isdecimal():
+            check_format(int(folder.name[1:]), known, folder)

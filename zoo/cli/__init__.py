@@ -2,11 +2,13 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import typer
 
-from zoo.cli import data, machine, models, refining, registry, serving, sharing, training
-from zoo.plugins.errors import ZooError
+from zoo.cli import cleaning, data, machine, models, refining, registry, serving, sharing, training
+from zoo.plugins.errors import CheckError, ZooError, is_out_of_room
 from zoo.progress import say
 
 app = typer.Typer(
@@ -15,15 +17,30 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (training, refining, models, sharing, serving, registry, machine):
+for commands in (training, refining, models, sharing, serving, registry, machine, cleaning):
     app.add_typer(commands.app)
 app.add_typer(data.app, name="data")
 app.add_typer(registry.plugin_app, name="plugin")
 
 
+@contextmanager
+def _naming_a_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_room(error):
+            raise
+        cause = str(error).strip().partition("\n")[0]
+        raise CheckError(
+            f"no room to write: {cause}. What was finished is kept. "
+            "Free some space, as with `zoo clean`, and run the same command again"
+        ) from None
+
+
 def main() -> None:
     try:
-        app(prog_name="zoo")
+        with _naming_a_full_disk():
+            app(prog_name="zoo")
     except ZooError as error:
         say(f"error: {error}")
         sys.exit(error.exit_code)

@@ -11,10 +11,13 @@ from pathlib import Path
 from typing import IO, Any
 
 from zoo.files import replacing
-from zoo.plugins.errors import InputError, located
+from zoo.plugins.errors import InputError, WindowError, located
 
 MAX_DEPTH = 64
 MAX_LINE_BYTES = 32 << 20
+MAX_MARKS = 1_000_000
+"""Commas and opening brackets. Each can cost a hundred bytes once parsed."""
+MAX_NUMBER_BITS = 4096
 TOO_DEEP = f"JSON is nested more than {MAX_DEPTH} deep"
 GZIP_ERRORS = (gzip.BadGzipFile, EOFError, zlib.error)
 
@@ -29,6 +32,9 @@ def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def parse_json(text: str | bytes) -> Any:
     """Like `json.loads`, but a repeated key is an error, since one of its values would be lost."""
+    marks: Any = ",[{" if isinstance(text, str) else b",[{"
+    if len(text) > MAX_MARKS and sum(map(text.count, marks)) > MAX_MARKS:
+        raise WindowError(f"JSON with over {MAX_MARKS:,} commas and brackets fits no context window")
     try:
         return json.loads(text, object_pairs_hook=_no_repeats)
     except RecursionError:
@@ -51,12 +57,25 @@ def check_content(value: Any, depth: int = 0) -> None:
         except UnicodeEncodeError as error:
             raise InputError(f"text holds the lone surrogate {value[error.start]!a}") from None
     elif isinstance(value, dict | list | tuple):
+        if isinstance(value, dict) and any(isinstance(key, tuple) for key in value):
+            raise InputError("a tuple cannot be a key in JSON")
         for item in [*value, *value.values()] if isinstance(value, dict) else value:
             check_content(item, depth + 1)
     elif isinstance(value, float) and not math.isfinite(value):
         raise InputError(f"{value} is not a JSON number")
+    elif isinstance(value, int) and value.bit_length() > MAX_NUMBER_BITS:
+        raise InputError(f"a number of over {MAX_NUMBER_BITS} bits must be given as text")
     elif not isinstance(value, int | float | None):
         raise InputError(f"a {type(value).__name__} is not JSON data")
+
+
+def characters(value: Any) -> int:
+    """Of all the text in JSON data."""
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if isinstance(value, list | tuple):
+        return sum(map(characters, value))
+    return len(value) if isinstance(value, str) else 1
 
 
 def open_binary(path: Path) -> IO[bytes]:

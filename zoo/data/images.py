@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from zoo.files import file_digest
+from zoo.files import file_digest, is_file
 from zoo.plugins.errors import InputError
 
 MAX_IMAGES = 8
@@ -40,11 +40,8 @@ def as_source(image: Any, folder: Path = Path()) -> Source:
         raise InputError(
             f"an image must be a path, bytes, base64 or a PIL image; got a {type(image).__name__}"
         )
-    try:
-        if len(image) <= LONGEST_PATH and (folder / image).is_file():
-            return folder / image
-    except OSError:  # base64 can hold a run of letters too long for a file name
-        pass
+    if len(image) <= LONGEST_PATH and is_file(folder / image):
+        return folder / image
     try:
         return decode_base64(image)
     except InputError:
@@ -62,7 +59,7 @@ def image_digest(source: Source) -> str:
 
 
 def _check_file(path: Path) -> None:
-    if not path.is_file():
+    if not is_file(path):
         raise InputError(f"the image {path} is missing")
     if path.stat().st_size > MAX_IMAGE_BYTES:
         raise InputError(f"the image {path} is larger than the limit of {MAX_IMAGE_BYTES >> 20} MB")

@@ -5,13 +5,15 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
-from zoo.data.content import check_content
+from zoo.data.content import characters, check_content
 from zoo.kinds import KINDS, Kind
-from zoo.plugins.errors import InputError, located, unknown
+from zoo.plugins.errors import InputError, WindowError, located, unknown
 
 NOUL_NAMES = ("false", "true")
 MAX_OPTIONS = 255
 MAX_QUESTIONS = 256
+MAX_CHARACTERS = 4 << 20
+"""Of a request. Tokenising takes about a hundred times as much memory."""
 
 
 class TooManyOptions(InputError):
@@ -36,11 +38,11 @@ class Question:
             raise InputError("a question must be an object with `type`, `instructions` and `criteria`")
         for key in raw.keys() - {"type", "instructions", "criteria"}:
             raise unknown("question key", str(key), ["type", "instructions", "criteria"])
+        check_content(dict(raw))
         kind = str(raw.get("type")).strip().lower()
         if kind not in KINDS:
             raise unknown("question type", str(raw.get("type")), KINDS)
         instructions, criteria = raw.get("instructions"), raw.get("criteria")
-        check_content([instructions, criteria])
         if kind == "noul":
             if not isinstance(criteria, dict | None) or (criteria or {}).keys() - set(NOUL_NAMES):
                 raise InputError("a noul's criteria must be an object with no keys but `true` and `false`")
@@ -88,6 +90,14 @@ class Request:
     illustrated: dict[str, tuple[Question, tuple[Any, ...]]] = field(default_factory=dict)
     """The questions that name assets: each as a prompt shows it, with all the images that it sees."""
 
+    def __post_init__(self) -> None:
+        asked = [[question.instructions, question.criteria] for question in self.questions.values()]
+        if (size := characters([self.state, asked])) > MAX_CHARACTERS:
+            raise WindowError(
+                f"the request holds {size:,} characters; "
+                f"at most {MAX_CHARACTERS:,} are tried against the context window"
+            )
+
     def shown(self, name: str) -> tuple[Question, tuple[Any, ...]]:
         return self.illustrated.get(name) or (self.questions[name], self.images)
 
@@ -114,8 +124,10 @@ class Request:
             raise InputError(f"`questions` must be an object of 1 to {MAX_QUESTIONS} named questions")
         questions = {}
         for name, question in asked.items():
-            with located(f"question {name!r}"):
+            with located(f"question {name!r:.200}"):
                 check_content(name)
+                if str(name) in questions:
+                    raise InputError("its name is given twice")
                 questions[str(name)] = Question.parse(question)
         images = raw.get("images")
         images = () if images is None else images if isinstance(images, list | tuple) else [images]

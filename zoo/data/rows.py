@@ -12,7 +12,7 @@ from zoo.data.content import check_content, read_json_lines, write_json_lines
 from zoo.data.formats import own_format
 from zoo.data.photos.benchmarks import parquet_rows
 from zoo.data.questions import Question
-from zoo.files import digest_of, file_digest
+from zoo.files import digest_of, file_digest, is_file
 from zoo.plugins.errors import InputError, located
 from zoo.registry.datasets import Teacher
 from zoo.tables.form import Form
@@ -185,8 +185,8 @@ def parse_row(raw: dict[str, Any], folder: Path) -> Row:
         raise InputError(f"the row has no `label` (it has {', '.join(raw)})")
     paths = tuple(folder / str(path) for path in (images if isinstance(images, list) else [images]))
     for path in paths:
-        if not path.is_file():
-            raise InputError(f"the image {path} is missing")
+        if not is_file(path):
+            raise InputError(f"the image {path!s:.500} is missing")
     return Row(
         id=_text(raw.get("id")) or "",
         state=raw["state"],

@@ -26,12 +26,8 @@ def download(url: str, sha256: str | None = None) -> Path:
 
     With a SHA-256, a finished download is reused without asking the server.
     """
-    url, pinned, stated = url.partition("#sha256=")
-    if pinned and not re.fullmatch("[0-9a-fA-F]{64}", stated):
-        raise InputError(f"{shown(url)}: `#sha256=` must be followed by 64 hexadecimal digits")
-    sha256 = sha256 or stated.lower()
-    if sha256:
-        step = Step.of("downloads", sha256=sha256)
+    url, sha256 = url.partition("#sha256=")[0], _expected(url, sha256)
+    if step := pinned_step(url, sha256):
         step.run(lambda folder: _fetch_archive(_remote(url), folder, sha256))
     elif files := _folder_files(url):
         versions = {name: remote.version() for name, remote in files.items()}
@@ -42,6 +38,18 @@ def download(url: str, sha256: str | None = None) -> Path:
         step = Step.of("downloads", url=shown(url), version=remote.version())
         step.run(lambda folder: _fetch_archive(remote, folder, None))
     return top_folder(step.folder / FILES)
+
+
+def pinned_step(url: str, sha256: str | None) -> Step | None:
+    """Where the download is kept, if its SHA-256 is known."""
+    return Step.of("downloads", sha256=known) if (known := _expected(url, sha256)) else None
+
+
+def _expected(url: str, sha256: str | None) -> str:
+    _, pinned, stated = url.partition("#sha256=")
+    if pinned and not re.fullmatch("[0-9a-fA-F]{64}", stated):
+        raise InputError(f"{shown(url)}: `#sha256=` must be followed by 64 hexadecimal digits")
+    return sha256 or stated.lower()
 
 
 def _remote(url: str) -> Remote:

@@ -10,6 +10,7 @@ from zoo.files import file_digest
 from zoo.packages.sums import SUMS, package_files
 from zoo.packages.urls import CHUNK, is_http, talking_to
 from zoo.plugins.errors import CheckError, InputError
+from zoo.plugins.hub import reaching_hub
 from zoo.registry.bases import HUB_ID
 
 PACKAGE_PARTS = ("adapter/", "base/", "tower/", "projector.safetensors", "probes.json")
@@ -28,16 +29,10 @@ def hub_repository(url: str) -> tuple[str, str | None] | None:
 
 
 def fetch_from_hub(repository: str, revision: str | None) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import snapshot_download
 
-    with talking_to(repository):
-        try:
-            return Path(snapshot_download(repository, revision=revision))
-        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, errors.HFValidationError) as error:
-            cause = str(error).strip().splitlines()[0]
-            raise InputError(
-                f"{repository} is no local path, and cannot be fetched from the Hub: {cause}"
-            ) from error
+    with reaching_hub(repository, revision):
+        return Path(snapshot_download(repository, revision=revision))
 
 
 def push_to_hub(folder: Path, repository: str, message: str, public: bool, replace: bool) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from zoo.plugins import Base, Images, InputError, Lora, Portable, Torso
 from zoo.plugins.errors import DamageError, located
 from zoo.plugins.manager import plugin
 from zoo.registry import Registry
-from zoo.registry.bases import HUB_ID, NamedBase, checked_options, pin
+from zoo.registry.bases import HUB_ID, NamedBase, checked_options, for_planning, pin
 from zoo.registry.fields import validated
 from zoo.registry.schema import BaseEntry
 
@@ -91,7 +91,7 @@ def _vision(
         name = known[0][0] if len(known) == 1 else Path(source).name
         with located(f"{folder}: its tower"):
             options = checked_options(adapter, images.tower.options)
-            eyes = adapter.ask("eyes", tower=Base(source, revision, options, shapes_only=True), own=own)
+            eyes = adapter.ask("eyes", tower=for_planning(source, revision, options), own=own)
             tower = pin(name, source, revision, adapter, eyes.options)
         with torch.device("meta"):
             projector = eyes.projector(torso)

@@ -3,11 +3,12 @@
 import base64
 import hashlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 from urllib.request import BaseHandler, Request, build_opener
 
-from zoo.files import file_digest
+from zoo.files import file_digest, replacing
 from zoo.packages.remote import Remote, StoredFile, WebFile
 from zoo.packages.urls import CHUNK, TIMEOUT_SECONDS, filesystem, shown, talking_to
 from zoo.plugins.errors import CheckError, InputError, ZooError
@@ -31,16 +32,29 @@ def push_to_store(files: dict[str, Path], url: str, replace: bool) -> str:
         is_used = store.exists(root) and (store.isfile(root) or store.find(root))
         if is_used and not replace and not (store.isfile(targets[last].path) and _holds(targets[last], last)):
             raise InputError(f"{shown(url)} already holds something else; choose another, or pass --replace")
+        with _staged(store, [target.path for target in targets.values()]) as places:
+            for path, place in zip(targets, places, strict=True):
+                if Path(place).is_absolute():  # an object store has no folders, and would make a bucket
+                    store.makedirs(place.rpartition("/")[0], exist_ok=True)
+                with _chunks(path) as chunks, store.open(place, "wb") as stream:
+                    for chunk in chunks:
+                        stream.write(chunk)
+        store.invalidate_cache()
         for path, target in targets.items():
-            if Path(target.path).is_absolute():  # an object store has no folders, and would make a bucket
-                store.makedirs(target.path.rpartition("/")[0], exist_ok=True)
-            with _chunks(path) as chunks, store.open(target.path, "wb") as stream:
-                for chunk in chunks:
-                    stream.write(chunk)
-            store.invalidate_cache()
             if not _holds(target, path):
                 raise CheckError(f"{shown(url)}: {path.name} did not arrive as it was sent")
     return READ_BACK
+
+
+@contextmanager
+def _staged(store: Any, paths: list[str]) -> Iterator[list[str]]:
+    """Where to write, so that a failure spoils nothing: fsspec would commit half a file as it closes."""
+    with ExitStack() as stack:
+        if "file" in store.protocol:  # its transaction ends with a copy from another disk
+            yield [str(stack.enter_context(replacing(Path(path)))) for path in paths[::-1]][::-1]
+        else:
+            stack.enter_context(store.transaction)
+            yield paths
 
 
 class _WithoutContentType(BaseHandler):

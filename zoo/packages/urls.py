@@ -7,7 +7,7 @@ from http.client import InvalidURL
 from typing import Any
 from urllib.error import HTTPError, URLError
 
-from zoo.plugins.errors import CheckError, InputError, ZooError, library
+from zoo.plugins.errors import CheckError, InputError, ZooError, is_out_of_room, library
 
 TIMEOUT_SECONDS = 60
 CHUNK = 1 << 20
@@ -46,6 +46,8 @@ def talking_to(url: str) -> Iterator[None]:
         message = f"{shown(url)}: the server answered {error.code}{detail}{hint}"
         raise (TransferError if is_passing else InputError)(message) from None
     except Exception as error:
+        if is_out_of_room(error):
+            raise
         cause = error.reason if isinstance(error, URLError) else error
         text = (str(cause).strip() or type(cause).__name__).splitlines()[0]
         if isinstance(error, FileNotFoundError):
@@ -56,6 +58,8 @@ def talking_to(url: str) -> Iterator[None]:
         is_input = isinstance(
             error, ValueError | ImportError | InvalidURL | FileNotFoundError | PermissionError
         )
+        if type(error).__name__ == "NoCredentialsError":  # botocore's, which s3fs passes on as it is
+            text, is_input = "no credentials; set AWS_PROFILE or AWS_ACCESS_KEY_ID, or use a signed URL", True
         raise (InputError if is_input else TransferError)(f"{shown(url)}: {text}") from None
 
 

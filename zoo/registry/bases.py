@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from zoo.files import digest_of, file_digest, home, write_json
 from zoo.plugins import Base, InputError
+from zoo.plugins.checkpoint import COMMIT
 from zoo.plugins.errors import DamageError, located
 from zoo.plugins.manager import Plugin, claimant, plugin
 from zoo.registry import Registry
@@ -19,7 +20,6 @@ from zoo.registry.fields import explained
 from zoo.registry.schema import BaseEntry
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-COMMIT = re.compile(r"[0-9a-f]{40}")
 REVISIONS = "revisions.json"
 CHECKPOINT_ENDINGS = (".json", ".safetensors", ".bin", ".txt", ".model", ".jinja")
 
@@ -57,7 +57,17 @@ def folder_digest(folder: Path) -> str:
 
 def _recorded_revisions() -> dict[str, str]:
     record = home() / REVISIONS
-    return json.loads(record.read_bytes()) if record.exists() else {}
+    try:
+        return dict(json.loads(record.read_bytes())) if record.exists() else {}
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{record}: {error}; mend it, or remove it to pin each source anew") from None
+
+
+def record_revision(source: str, revision: str | None, commit: str) -> None:
+    """The first record stands."""
+    home().mkdir(parents=True, exist_ok=True)
+    with FileLock(home() / "revisions.lock"):
+        write_json(home() / REVISIONS, {f"{source}@{revision or 'main'}": commit} | _recorded_revisions())
 
 
 def known_revision(source: str, revision: str | None) -> str | None:
@@ -75,12 +85,13 @@ def pinned_revision(source: str, revision: str | None) -> str:
     )
     if config is None:
         raise InputError(f"{source} has no config.json")
-    home().mkdir(parents=True, exist_ok=True)
-    with FileLock(home() / "revisions.lock"):
-        # The Hub's cache names a snapshot's folder for its commit.
-        first_use = {f"{source}@{revision or 'main'}": config.parent.name}
-        write_json(home() / REVISIONS, first_use | _recorded_revisions())
+    record_revision(source, revision, config.parent.name)  # the Hub's cache names a snapshot for its commit
     return pinned_revision(source, revision)
+
+
+def for_planning(source: str, revision: str | None, options: dict[str, Any]) -> Base:
+    """For hooks that read no weights. Once a commit is recorded, what its branch says now does not count."""
+    return Base(source, known_revision(source, revision) or revision, options, shapes_only=True)
 
 
 def checked_options(reader: Plugin, options: dict[str, Any]) -> dict[str, Any]:
@@ -129,7 +140,9 @@ class NamedBase:
     def plugin(self) -> Plugin:
         if self.entry.plugin:
             return plugin(self.entry.plugin)
-        return claimant(str(Base(self.entry.source, self.entry.revision).config.get("model_type")))
+        return claimant(
+            str(for_planning(self.entry.source, self.entry.revision, {}).config.get("model_type"))
+        )
 
     @cached_property
     def options(self) -> dict[str, Any]:
@@ -138,8 +151,7 @@ class NamedBase:
 
     @property
     def unpinned(self) -> Base:
-        """For hooks that read no weights."""
-        return Base(self.entry.source, self.entry.revision, self.options, shapes_only=True)
+        return for_planning(self.entry.source, self.entry.revision, self.options)
 
     @property
     def is_pinned(self) -> bool:

@@ -23,9 +23,12 @@ def _localise(value: str, info: ValidationInfo) -> str:
     context = info.context or {}
     if "folder" not in context or value in context.get("names", ()) or "://" in value or not value:
         return value
-    path = context["folder"] / Path(value).expanduser()
-    is_path = value.startswith((".", "~", "/")) or value.lower().endswith(FILE_ENDINGS) or path.exists()
-    return str(path.resolve()) if is_path else value
+    try:
+        path = context["folder"] / Path(value).expanduser()
+        is_path = value.startswith((".", "~", "/")) or value.lower().endswith(FILE_ENDINGS) or path.exists()
+        return str(path.resolve()) if is_path else value
+    except (OSError, RuntimeError) as error:  # too long, a loop of links, or an unknown user's home
+        raise InputError(f"{value!r:.80} cannot be a path: {getattr(error, 'strerror', error)}") from None
 
 
 Ref = Annotated[str, AfterValidator(_localise)]

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from zoo.plugins import Base, Eyes, InputError
+from zoo.plugins import Eyes, InputError
 from zoo.plugins.errors import located
 from zoo.plugins.manager import plugin
 from zoo.registry import Registry
-from zoo.registry.bases import NamedBase, Pinned, checked_options, pin
+from zoo.registry.bases import NamedBase, Pinned, checked_options, for_planning, pin
 from zoo.registry.schema import VisionEntry
 
 NATIVE = "native"
@@ -30,7 +30,7 @@ class NamedVision:
         with located(f"vision {name!r} on {base.name}"):
             adapter = plugin(entry.plugin)
             options = checked_options(adapter, entry.options)
-            tower = Base(entry.source, entry.revision, options, shapes_only=True) if entry.source else None
+            tower = for_planning(entry.source, entry.revision, options) if entry.source else None
             eyes = adapter.ask("eyes", tower=tower, own=own)
             if eyes is None:
                 raise InputError(f"plugin {entry.plugin!r} is not a vision adapter")

@@ -42,7 +42,7 @@ class Roster:
                 return own.decider
         if not name or name == "default" or name.endswith("-latest"):
             return next(iter(self.served.values())).decider
-        raise Refusal(404, str(unknown("model", name[:200], self.served)))
+        raise Refusal(404, str(unknown("model", name, self.served)))
 
 
 def _load(models: Sequence[str | Path], device: Device) -> dict[str, Served]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from zoo.files import release_home
 from zoo.plugins.errors import InputError, library
 from zoo.progress import say
 from zoo.serving.settings import Limits, key_for
@@ -45,6 +46,7 @@ class Server:
         except BaseException:
             self._socket.close()
             raise
+        release_home()  # nothing more is read, so a server need not keep `zoo clean` waiting
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self._socket.getsockname()[1]}"
         config = uvicorn.Config(
             create_app(self.service),

@@ -8,8 +8,9 @@ from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import IO
 
-from zoo.data.content import GZIP_ERRORS, open_binary
+from zoo.data.content import GZIP_ERRORS, MAX_LINE_BYTES, open_binary
 from zoo.plugins.errors import InputError
 from zoo.tables.table import Record, Style, Table, first_records, likeliest_header, names_found
 
@@ -39,17 +40,26 @@ def _parsed(file: Iterator[str], delimiter: str, is_spaced: bool) -> Iterator[Re
             return
         except csv.Error as error:
             cause = f"a quoted cell does not end properly ({error}); a quote inside one is written twice"
+            if len(taken) == 1 and "field limit" in str(error):
+                cause = f"a cell is longer than the limit of {MAX_CELL_CHARACTERS:,} characters"
             yield Record(line, taken[0].rstrip("\r\n").split(delimiter), cause)
             line += 1
             waiting.extendleft(reversed(taken[1:]))
             taken.clear()
 
 
+def _lines(file: IO[str], path: Path) -> Iterator[str]:
+    for number, line in enumerate(iter(partial(file.readline, MAX_LINE_BYTES + 1), ""), 1):
+        if len(line) > MAX_LINE_BYTES:
+            raise InputError(f"{path}, line {number}: longer than the limit of {MAX_LINE_BYTES >> 20} MB")
+        yield line
+
+
 def _records(path: Path, delimiter: str, is_spaced: bool = False) -> Generator[Record, None, None]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     with io.TextIOWrapper(open_binary(path), encoding="utf-8-sig", newline="") as file:
         try:
-            yield from _parsed(file, delimiter, is_spaced)
+            yield from _parsed(_lines(file, path), delimiter, is_spaced)
         except UnicodeDecodeError as error:
             near = error.object[max(error.start - 20, 0) : error.start + 10]
             raise InputError(f"{path}: not UTF-8 text, near {repr(near)[1:]}; save it as CSV UTF-8") from None

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 from zoo.data.content import check_content
 from zoo.data.photos.benchmarks import stored_image
 from zoo.data.rows import Row
+from zoo.files import is_file
 from zoo.plugins.errors import InputError, located
 from zoo.progress import say
 from zoo.registry.datasets import Columns
@@ -36,10 +36,8 @@ def image_paths(cells: Sequence[Any], folder: Path) -> tuple[Path, ...]:
             paths.append(Path(stored_image(cell)))
         elif text := text_of(cell):
             paths.append(folder / text.replace("\\", "/"))
-            with suppress(OSError):
-                if paths[-1].is_file():
-                    continue
-            raise InputError(f"the image {paths[-1]} is missing")
+            if not is_file(paths[-1]):
+                raise InputError(f"the image {paths[-1]} is missing")
     return tuple(paths)
 
 

@@ -8,11 +8,12 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
+from zipfile import BadZipFile, ZipFile
 
 from zoo.plugins.errors import InputError, library, unknown
 from zoo.tables.table import Record, Table, first_records, likeliest_header, names_found
 
+MAX_UNPACKED_BYTES = 2 << 30
 ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-Fa-f])_")
 
 
@@ -21,6 +22,9 @@ def _workbook(path: Path) -> Iterator[Any]:
     openpyxl = library("openpyxl", f"reading {path}", "tables")
     try:
         with path.open("rb") as file:
+            if sum(part.file_size for part in ZipFile(file).infolist()) > MAX_UNPACKED_BYTES:
+                limit = f"{MAX_UNPACKED_BYTES >> 30} GB"
+                raise InputError(f"{path} unpacks to more than the limit of {limit}; save it as CSV")
             with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which are not read
                 book = openpyxl.load_workbook(file, read_only=True, data_only=True)
             yield book

@@ -1,6 +1,5 @@
 """Where an entry's records come from: local files, or the Hub at a fixed commit."""
 
-import json
 import random
 import re
 from collections.abc import Iterator
@@ -9,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 
 from zoo.data.sources.multistep import contract_claims
 from zoo.data.sources.records import Record, Table, is_blank
-from zoo.files import file_digest, home, write_json
+from zoo.files import file_digest, home
 from zoo.plugins.errors import InputError, library
-from zoo.registry.bases import REVISIONS, known_revision
+from zoo.plugins.hub import status_of
+from zoo.registry.bases import known_revision, record_revision
 from zoo.registry.datasets import DatasetEntry
 
 READERS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -100,11 +99,7 @@ class Origin:
             commit = HfApi().dataset_info(str(entry.source), revision=entry.revision).sha
         except Exception as error:  # the Hub's client and its transport share no base class
             raise self._unreadable(error) from None
-        record = home() / REVISIONS
-        record.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(home() / "revisions.lock"):
-            recorded = json.loads(record.read_bytes()) if record.exists() else {}
-            write_json(record, {f"datasets/{entry.source}@{entry.revision or 'main'}": commit} | recorded)
+        record_revision(f"datasets/{entry.source}", entry.revision, str(commit))
 
     def read(self, scratch: Path) -> Table:
         if self.entry.converter == "contractnli":
@@ -130,6 +125,8 @@ class Origin:
                 entry.config,
                 split=entry.split,
                 revision=self.known_version,
+                # When the Hub fails, `datasets` takes the newest copy in its cache, of whatever revision.
+                cache_dir=str(scratch),
                 **(some if entry.files else {}),
             )
         except Exception as error:  # `datasets` passes on the errors of pandas, Arrow and the network
@@ -138,6 +135,8 @@ class Origin:
     def _unreadable(self, error: BaseException) -> InputError:
         cause = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
         advice = "" if self.path else f"; to work without the Hub, put its files in {copy_folder(self.entry)}"
+        if not self.path and (status_of(error) in (401, 403) or "gated" in cause):
+            advice = f"; accept any terms on its page on the Hub, then run `hf auth login`{advice}"
         return InputError(f"cannot read {self}: {cause}{advice}")
 
     def _classes(self, dataset: Any) -> list[str] | None:

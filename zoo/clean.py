@@ -1,0 +1,105 @@
+"""`zoo clean`: freeing the space of whatever can be made or fetched again."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from zoo.files import check_runs_format, home, home_alone
+from zoo.model.spec import MANIFEST
+from zoo.packages.download import pinned_step
+from zoo.registry import NOUNS, Registry, read_registry
+from zoo.store import RUNS_FORMAT
+
+LEDGER = "ledger"
+"""The log of rules cannot be made again."""
+SHORTEST_DIGEST = 6
+
+
+def clean(
+    *, unnamed: bool = False, dry_run: bool = False, confirm: Callable[[dict[str, Any]], bool] | None = None
+) -> dict[str, Any]:
+    """Remove stored steps and leftovers; with `unnamed`, also the packages that no registry entry mentions.
+
+    `confirm` is shown the result beforehand. While another process uses `ZOO_HOME`, nothing is removed.
+    """
+    check_runs_format(RUNS_FORMAT)
+    found = dict(_removable(unnamed))
+    with home_alone() as is_alone:
+        result = _summary(found, in_use=not is_alone or _is_a_step_running())
+    if dry_run or result["in_use"] or not found or (confirm and not confirm(result)):
+        return result
+    with home_alone() as is_alone:  # an answer can take long, so look again
+        found = {path: kind for path, kind in _removable(unnamed) if path in found}
+        result = _summary(found, in_use=not is_alone or _is_a_step_running())
+        if result["in_use"]:
+            return result
+        for path in found:
+            _remove(path)
+    return result | {"removed": True}
+
+
+def _removable(unnamed: bool) -> Iterator[tuple[Path, str]]:
+    registry, shelf = read_registry(), home() / "packages"
+    mentions = _mentions(registry)
+    for path in sorted(shelf.glob("*/")):
+        if path.name.startswith("."):
+            yield path, "leftovers"
+        elif unnamed and path.name[:SHORTEST_DIGEST] not in mentions:
+            yield from ((own, "unnamed packages") for own in sorted(shelf.glob(f"{path.name}*")))
+        elif (path / MANIFEST).is_file():  # its base may be any folder
+            mentions += (path / MANIFEST).read_text(encoding="utf-8", errors="replace")
+    # A named model's address may have expired, or be out of reach.
+    downloads = (pinned_step(entry.source, entry.sha256) for entry in registry.candidates.values())
+    kept = {step.folder for step in downloads if step}
+    for path in sorted(home().glob("runs/v*/*/*")):
+        kind = path.parent.name
+        if kind != LEDGER and path not in kept and not (path.is_dir() and f"{kind}/{path.name}" in mentions):
+            yield path, kind
+
+
+def _mentions(registry: Registry) -> str:
+    """All that the entries say: a model can also be named as an arm, a start or a teacher."""
+    return json.dumps([entry.dump() for kind in NOUNS for entry in getattr(registry, kind).values()])
+
+
+def _is_a_step_running() -> bool:
+    """On shared storage, only its lock shows the work of another machine."""
+    try:
+        for path in home().glob("runs/v*/*/*.lock"):
+            with FileLock(path, timeout=0):
+                pass
+    except Timeout:
+        return True
+    return False
+
+
+def _summary(found: dict[Path, str], in_use: bool) -> dict[str, Any]:
+    kinds: dict[str, dict[str, Any]] = {}
+    for path, kind in found.items():
+        if path.suffix != ".lock":
+            own = kinds.setdefault(kind, {"bytes": 0, "paths": []})
+            own["bytes"] += _size(path)
+            own["paths"].append(str(path))
+    total = sum(own["bytes"] for own in kinds.values())
+    return {"home": str(home()), "bytes": total, "kinds": kinds, "in_use": in_use, "removed": False}
+
+
+def _size(path: Path) -> int:
+    try:
+        return sum(own.lstat().st_size for own in (path, *path.rglob("*")) if own.is_file())
+    except FileNotFoundError:  # a running process has renamed it
+        return 0
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        # Half a folder must never pass for a finished step.
+        shutil.rmtree(
+            path if path.name.startswith(".") else path.rename(path.with_name(f".{path.name}.gone"))
+        )
+    else:
+        path.unlink(missing_ok=True)
