@@ -6,6 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 LOG_EVERY_SECONDS = 20
+_may_draw = True
+
+
+def use_plain_lines() -> None:
+    """For a process that shares its terminal with others, whose bars would overwrite each other."""
+    global _may_draw
+    _may_draw = False
 
 
 def say(message: str) -> None:
@@ -21,7 +28,7 @@ def duration(seconds: float) -> str:
 @contextmanager
 def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
     """Yields `advance(count=1, note="")`. A terminal gets a bar; a log gets a line now and then."""
-    if sys.stderr.isatty():
+    if _may_draw and sys.stderr.isatty():
         from rich.console import Console
         from rich.markup import escape
         from rich.progress import Progress, TextColumn

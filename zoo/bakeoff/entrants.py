@@ -1,20 +1,25 @@
 """One model in a bake-off: a run of an arm, an existing candidate, or another system."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import torch
 
 from zoo.bakeoff.crossing import Crossing
 from zoo.bakeoff.evidence import losses_of
 from zoo.bakeoff.plan import Plan
 from zoo.data.rows import Row
 from zoo.data.splits import Splits
+from zoo.execution.crew import Crew, Job
 from zoo.model.answers import Floats
 from zoo.model.decider import Decider
+from zoo.model.network import build_torso
 from zoo.model.spec import Spec
 from zoo.packages.loading import Model
 from zoo.packages.shelf import adopt, reference
 from zoo.plugins import Device
-from zoo.progress import duration, say
+from zoo.plugins.checkpoint import quiet_transformers
+from zoo.plugins.manager import plugin
 from zoo.scoring.endpoint import Endpoint
 from zoo.scoring.metrics import metrics
 from zoo.scoring.predictions import Prediction, predictions_for
@@ -47,6 +52,19 @@ class Entrant:
     def answerer(self) -> Decider | RemoteScorer:
         return self.scorer.decider if isinstance(self.scorer, Scorer) else self.scorer
 
+    @property
+    def parameters(self) -> int:
+        """Of its torso, counted without loading it."""
+        if isinstance(self.source, Run):
+            return (self.folds or [self.source])[0].effort["parameters"]
+        if not self.spec:
+            return 0
+        base = self.spec.base
+        with quiet_transformers():
+            shapes = replace(base.files(), shapes_only=True)
+            torso = build_torso(plugin(base.plugin), shapes, self.spec.layers, torch.float32)
+        return sum(parameter.numel() for parameter in torso.model.parameters())
+
     def score(self, split: str, rows: list[Row], rules: str) -> None:
         if rows:
             self.predictions[split] = self.scorer.predictions(rows, split)
@@ -57,10 +75,10 @@ class Entrant:
         own = [self.source] if isinstance(self.source, Run) else []
         return [losses_of(run) for run in self.folds or own]
 
-    def refit(self) -> None:
+    def refit(self, crew: Crew) -> None:
         """After cross-validation, train on all the rows, and keep the out-of-fold temperatures."""
         if self.folds and isinstance(self.source, Run) and (fitted := self.spec):
-            self.reused &= _train(self.source)
+            self.reused &= crew.train(self.source)
             self.scorer = scorer = self.source.finished()
             scorer.weights = scorer.weights.with_spec(
                 temperatures=fitted.temperatures, image_temperatures=fitted.image_temperatures
@@ -98,20 +116,34 @@ class Entrant:
         }
 
 
-def _train(run: Run) -> bool:
-    reused = run.train()
-    say(f"{run.title}: " + ("reused" if reused else f"trained in {duration(run.effort['seconds'])}"))
-    return reused
+def _fold_run(whole: Run, crossing: Crossing, number: int) -> Run:
+    title = f"{whole.title}, fold {number + 1} of {len(crossing.folds)}"
+    return Run(whole.course, crossing.folds[number], whole.seed, whole.device, title)
 
 
-def _cross_validated(whole: Run, crossing: Crossing, rules: str) -> Entrant:
+def _runs(plan: Plan, arm: str, device: Device) -> list[Run]:
+    return [
+        Run(plan.courses[arm], plan.splits, seed, device, f"{arm}, seed {seed}") for seed in plan.seeds(arm)
+    ]
+
+
+def jobs_before_entry(plan: Plan, arm: str, device: Device) -> list[Job]:
+    """The heavy work that `enter` will need."""
+    runs, crossing = _runs(plan, arm, device), plan.crossing
+    if not crossing:
+        return [Job(run, ("calibration", "selection")) for run in runs]
+    return [
+        Job(_fold_run(run, crossing, n), ("selection",)) for run in runs for n in range(len(crossing.folds))
+    ]
+
+
+def _cross_validated(whole: Run, crossing: Crossing, rules: str, crew: Crew) -> Entrant:
     """Train one seed on each fold. Its temperatures are fitted on the out-of-fold logits of them all."""
     runs, reused = [], []
 
     def held_out_logits(number: int, splits: Splits) -> list[Floats | None]:
-        title = f"{whole.title}, fold {number + 1} of {len(crossing.folds)}"
-        runs.append(Run(whole.course, splits, whole.seed, whole.device, title))
-        reused.append(_train(runs[-1]))
+        runs.append(_fold_run(whole, crossing, number))
+        reused.append(crew.train(runs[-1]))
         return runs[-1].finished().logits(splits.selection, "selection")
 
     rows, logits = crossing.whole.selection, crossing.out_of_fold(held_out_logits)
@@ -122,22 +154,22 @@ def _cross_validated(whole: Run, crossing: Crossing, rules: str) -> Entrant:
     return Entrant(whole, scorer, all(reused), faults, {"selection": answers}, scores, folds=runs)
 
 
-def enter(plan: Plan, arm: str, device: Device) -> list[Entrant]:
+def enter(plan: Plan, arm: str, device: Device, crew: Crew) -> list[Entrant]:
     """Train and calibrate each of an arm's runs, and score them on the selection rows."""
-    source, entrants = plan.arms[arm], []
-    for seed in plan.seeds(arm) or [0]:
+    entrants = []
+    for source in _runs(plan, arm, device) or [plan.arms[arm]]:
         if isinstance(source, Model):
             entrant = Entrant(source, source.scorer(device.name, device.dtype))
         elif isinstance(source, Endpoint):
             entrant = Entrant(source, RemoteScorer(source), reused=False)
         else:
-            run = Run(source, plan.splits, seed, device, f"{arm}, seed {seed}")
+            assert isinstance(source, Run)
             if plan.crossing:
-                entrants.append(_cross_validated(run, plan.crossing, plan.rules))
+                entrants.append(_cross_validated(source, plan.crossing, plan.rules, crew))
                 continue
-            reused = _train(run)
-            scorer, faults = run.calibrated()
-            entrant = Entrant(run, scorer, reused, faults)
+            reused = crew.train(source)
+            scorer, faults = source.calibrated()
+            entrant = Entrant(source, scorer, reused, faults)
         entrant.score("selection", plan.splits.selection, plan.rules)
         entrant.scorer.release()
         entrants.append(entrant)

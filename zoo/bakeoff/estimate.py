@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from zoo.bakeoff.latency import MEMORY_SHARE
 from zoo.bakeoff.plan import Plan
 from zoo.data.datasets import planned_rows, read_parts
 from zoo.data.rows import Row
@@ -112,8 +113,9 @@ def dry_run(plan: Plan, device: Device) -> dict[str, Any]:
             **cost,
             "seconds": cost["seconds_a_run"] * len(to_train),
         }
-    # Latency is measured with a model of each arm loaded at once.
-    together = LIBRARY_BYTES + sum(arm.get("weight_bytes", 0) for arm in arms.values())
+    # Latency is measured with as many arms loaded at once as fit.
+    weights = sum(arm.get("weight_bytes", 0) for arm in arms.values())
+    together = LIBRARY_BYTES + min(weights, int(MEMORY_SHARE * device.memory))
     memory = max(together, *(arm.get("memory_bytes", 0) for arm in arms.values()))
     if memory > device.memory:
         warnings.append(f"This may not fit in the {device.memory / 2**30:.0f} GB of {device.name}.")

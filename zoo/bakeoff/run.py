@@ -1,25 +1,30 @@
 """Running a bake-off. Test rows are scored only after the winner is fixed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from zoo.bakeoff.baselines import baselines
-from zoo.bakeoff.entrants import Entrant, enter
+from zoo.bakeoff.entrants import Entrant, enter, jobs_before_entry
 from zoo.bakeoff.estimate import dry_run as estimate
 from zoo.bakeoff.evidence import Evidence
 from zoo.bakeoff.from_table import plan_from_table
+from zoo.bakeoff.latency import arm_latencies
 from zoo.bakeoff.ledger import Ledger
 from zoo.bakeoff.plan import Plan
 from zoo.bakeoff.report import write_report
 from zoo.bakeoff.rule import Bootstrap, Standing, decide, metric_and_rules
-from zoo.bench.timing import latencies
 from zoo.data.datasets import columns_given
 from zoo.data.rows import form_of
+from zoo.execution.crew import Crew, Job, choose_executor, hired
+from zoo.execution.memory import free_memory
+from zoo.execution.orders import as_failure
+from zoo.execution.signals import orderly_sigterm
+from zoo.execution.team import refuse_launcher
 from zoo.files import digest_of, home
-from zoo.hardware import choose_device
 from zoo.packages.shelf import give_name, reference
 from zoo.plugins import CheckError, Device, InputError, ZooError
 from zoo.progress import say
@@ -28,6 +33,7 @@ from zoo.scoring.endpoint import Endpoint
 from zoo.scoring.metrics import capability_range, metrics
 from zoo.tables.questions_file import write_questions
 from zoo.tables.reading import format_of, is_spreadsheet
+from zoo.training.run import Run
 
 HELD_OUT_STATEMENT = "The selection rows chose the winner; the test rows were scored only afterwards."
 AVERAGED = ("accuracy", "nll", "brier", "ece", "intelligence", "capability", "coverage")
@@ -48,6 +54,7 @@ def run_bakeoff(
     untrained: bool = False,
     dry_run: bool = False,
     replace: bool = False,
+    executor: str = "local",
     device: str | None = None,
     precision: str = "auto",
     **columns: Any,
@@ -56,7 +63,11 @@ def run_bakeoff(
 
     With one `base` or several, the target is the data itself. For a table, `columns` are `text`, `label` and
     the other keys of `Columns`. The arguments from `test` to `untrained` stand for a bake-off's keys.
+
+    The `local` executor keeps a worker on each GPU, or on each of `device`'s comma-separated names. `ray`
+    uses the cluster at `RAY_ADDRESS`, or else starts one.
     """
+    refuse_launcher("zoo bakeoff")
     keys: dict[str, Any] = {
         "test": test and str(test),
         "recipe": recipe,
@@ -74,39 +85,43 @@ def run_bakeoff(
         raise InputError("--base and --vision go with a table: zoo bakeoff TABLE --text COLS --label COLS")
     else:
         plan = Plan.find(target, name, **given, **(named.dump() if named else {}))
-    chosen = choose_device(device, precision)
-    return estimate(plan, chosen) if dry_run else run_plan(plan, chosen, replace)
+    workers, chosen = choose_executor(executor, device, precision)
+    if dry_run:
+        return estimate(plan, chosen)
+    with orderly_sigterm(), hired(workers) as crew:
+        return run_plan(plan, chosen, replace, crew)
 
 
-def run_plan(plan: Plan, device: Device, replace: bool) -> dict[str, Any]:
+def run_plan(plan: Plan, device: Device, replace: bool, crew: Crew) -> dict[str, Any]:
     splits, rule = plan.splits, plan.entry.rule
     splits.report_overlap()
     ledger = Ledger(plan.name, plan.commitment)
     fixed = ledger.fix()
     say(f"Bake-off {plan.name} on {device.name} in {device.dtype}; rule {ledger.sha256[:12]} is logged")
 
-    entrants, failed = _enter_all(plan, device)
+    errors: dict[str, ZooError] = {}
+    entrants = _enter_all(plan, device, crew, errors)
     ledger.log("scored")
-    latency = _latencies(plan, entrants)
-    standings = {
-        arm: Standing(
-            [{**run.scores["selection"], "latency": latency[arm]} for run in runs], arm not in plan.courses
-        )
-        for arm, runs in entrants.items()
-    }
-    intervals = _intervals(plan, entrants, "selection")
-    decision = decide(rule, plan.incumbent, standings, intervals)
+    latency = _latencies(plan, entrants, device, errors)
     metric = metric_and_rules(rule)[0]
-    median = standings[decision.winner].median_run(metric) if decision.winner else 0
-    winner = entrants[decision.winner][median] if decision.winner else None
-
-    for run in (run for runs in entrants.values() for run in runs):
-        if run is winner or not run.folds or splits.test or splits.unseen:
-            run.refit()
-            run.score("test", splits.test, plan.rules)
-            run.score("unseen", splits.unseen, plan.rules)
-            run.package(plan.entry.accuracy)
-        run.scorer.release()
+    # An arm that fails late is dropped and the rule applied again, which reads no test score.
+    while True:
+        entrants = _survivors(entrants, errors)
+        standings = {
+            arm: Standing(
+                [{**run.scores["selection"], "latency": latency[arm]} for run in runs],
+                arm not in plan.courses,
+            )
+            for arm, runs in entrants.items()
+        }
+        intervals = _intervals(plan, entrants, "selection")
+        decision = decide(rule, plan.incumbent, standings, intervals)
+        median = standings[decision.winner].median_run(metric) if decision.winner else 0
+        winner = entrants[decision.winner][median] if decision.winner else None
+        _test_all(plan, entrants, winner, crew, errors)
+        if errors.keys().isdisjoint(entrants):
+            break
+    failed = {arm: str(error) for arm, error in errors.items()}
     on_test = _intervals(plan, entrants, "test") if splits.test else {}
     plain, unscored = baselines(plan, device)
     arms: dict[str, dict[str, Any]] = {
@@ -166,32 +181,85 @@ def run_plan(plan: Plan, device: Device, replace: bool) -> dict[str, Any]:
     return result
 
 
-def _enter_all(plan: Plan, device: Device) -> tuple[dict[str, list[Entrant]], dict[str, str]]:
+@contextmanager
+def _alone(arm: str, errors: dict[str, ZooError]) -> Iterator[None]:
     """An arm that fails does not stop the others."""
-    entrants, errors = {}, {}
-    for arm in plan.arms:
-        try:
-            entrants[arm] = enter(plan, arm, device)
-        except (ZooError, RuntimeError, MemoryError) as error:
-            say(f"{arm} failed: {error}")
-            errors[arm] = error.with_traceback(None)
-    if not entrants:
-        kind = InputError if all(isinstance(error, InputError) for error in errors.values()) else CheckError
-        raise kind("every arm failed. " + " ".join(f"{arm}: {error}." for arm, error in errors.items()))
-    return entrants, {arm: str(error) for arm, error in errors.items()}
+    try:
+        yield
+    except Exception as error:
+        _fail({arm: as_failure(error)}, errors)
 
 
-def _latencies(plan: Plan, entrants: dict[str, list[Entrant]]) -> dict[str, float | None]:
-    """On rows that every arm answered. An arm that answered none has no latency."""
-    answered = {
-        arm: [own.probs is not None for own in runs[0].predictions["selection"]]
+def _fail(new: dict[str, ZooError], errors: dict[str, ZooError]) -> None:
+    for arm, error in new.items():
+        say(f"{arm} failed: {error}")
+    errors.update(new)
+
+
+def _survivors(entrants: dict[str, list[Entrant]], errors: dict[str, ZooError]) -> dict[str, list[Entrant]]:
+    if left := {arm: runs for arm, runs in entrants.items() if arm not in errors}:
+        return left
+    kind = InputError if all(isinstance(error, InputError) for error in errors.values()) else CheckError
+    raise kind("every arm failed. " + " ".join(f"{arm}: {error}." for arm, error in errors.items()))
+
+
+def _enter_all(
+    plan: Plan, device: Device, crew: Crew, errors: dict[str, ZooError]
+) -> dict[str, list[Entrant]]:
+    _fail(crew.prepare({arm: jobs_before_entry(plan, arm, device) for arm in plan.courses}), errors)
+    entrants = {}
+    for arm in [arm for arm in plan.arms if arm not in errors]:
+        with _alone(arm, errors):
+            entrants[arm] = enter(plan, arm, device, crew)
+    return _survivors(entrants, errors)
+
+
+def _latencies(
+    plan: Plan, entrants: dict[str, list[Entrant]], device: Device, errors: dict[str, ZooError]
+) -> dict[str, float | None]:
+    """If timing them together fails, each is timed alone, to find the ones at fault."""
+    firsts, rows = {arm: runs[0] for arm, runs in entrants.items()}, plan.splits.selection
+    with suppress(Exception):
+        return arm_latencies(firsts, rows, device)
+    for entrant in firsts.values():
+        entrant.scorer.release()
+    for arm, entrant in firsts.items():
+        free_memory()
+        with _alone(arm, errors):
+            arm_latencies({arm: entrant}, rows, device)
+        entrant.scorer.release()
+    return arm_latencies({arm: firsts[arm] for arm in _survivors(entrants, errors)}, rows, device)
+
+
+def _test_all(
+    plan: Plan,
+    entrants: dict[str, list[Entrant]],
+    winner: Entrant | None,
+    crew: Crew,
+    errors: dict[str, ZooError],
+) -> None:
+    """Score and package the runs. Under cross-validation with no other rows, only the winner needs it."""
+    splits = plan.splits
+    wanted = {
+        arm: [run for run in runs if run is winner or not run.folds or splits.test or splits.unseen]
         for arm, runs in entrants.items()
     }
-    timed = {arm: runs[0].answerer for arm, runs in entrants.items() if any(answered[arm])}
-    rows = [
-        row for index, row in enumerate(plan.splits.selection) if all(answered[arm][index] for arm in timed)
-    ]
-    return dict.fromkeys(entrants) | latencies(timed, rows)
+    for run in (run for runs in entrants.values() for run in runs):
+        if crew.executor or run.folds:  # training comes next, and needs the memory
+            run.scorer.release()
+    jobs = {
+        arm: [Job(run.source, ("test", "unseen")) for run in runs if isinstance(run.source, Run)]
+        for arm, runs in wanted.items()
+    }
+    _fail(crew.prepare(jobs), errors)
+    for arm, runs in wanted.items():
+        for run in (run for run in runs if arm not in errors):
+            with _alone(arm, errors):
+                run.refit(crew)
+                run.score("test", splits.test, plan.rules)
+                run.score("unseen", splits.unseen, plan.rules)
+                run.package(plan.entry.accuracy)
+            run.scorer.release()
 
 
 def _intervals(plan: Plan, entrants: dict[str, list[Entrant]], split: str) -> dict[str, Any]:

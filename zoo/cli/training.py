@@ -71,7 +71,13 @@ def bakeoff(
         bool, typer.Option("--dry-run", help="Check it all, and estimate time and memory.")
     ] = False,
     replace: Replace = False,
-    device: DeviceOption = None,
+    executor: Annotated[
+        str,
+        typer.Option(help="local, or ray: the cluster at RAY_ADDRESS, or else a new one on this machine."),
+    ] = "local",
+    device: Annotated[
+        str | None, typer.Option(help="cpu, cuda:1, or several: cuda:0,cuda:2. By default, every GPU.")
+    ] = None,
     precision: Precision = "auto",
     as_json: AsJson = False,
 ) -> None:
@@ -94,6 +100,7 @@ def bakeoff(
         "folds": folds,
         "accuracy": accuracy,
         "untrained": untrained,
+        "executor": executor,
         "replace": replace,
         "seeds": None if seeds is None else seeds.split(","),
         "set": parse_settings(settings) or None,

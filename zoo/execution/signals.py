@@ -2,12 +2,10 @@
 
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any, NoReturn
-
-Handler = Callable[[int, FrameType | None], Any]
 
 
 def leave(number: int, _: FrameType | None = None) -> NoReturn:
@@ -15,7 +13,7 @@ def leave(number: int, _: FrameType | None = None) -> NoReturn:
 
 
 @contextmanager
-def handling(handler: Handler, *numbers: int) -> Iterator[dict[int, Any]]:
+def handling(handler: Any, *numbers: int) -> Iterator[dict[int, Any]]:
     """Yields the handlers that it replaced. An ignored signal stays so, and only the main thread gets any."""
     is_main = threading.current_thread() is threading.main_thread()
     taken = [n for n in numbers if is_main and signal.getsignal(n) not in (signal.SIG_IGN, None)]

@@ -11,6 +11,7 @@ from zoo.execution.team import Team
 from zoo.hardware import choose_device
 from zoo.packages.loading import check_name_for
 from zoo.packages.shelf import give_name
+from zoo.progress import use_plain_lines
 from zoo.registry import Registry, read_registry
 from zoo.registry.datasets import Columns
 from zoo.registry.fields import validated
@@ -92,6 +93,7 @@ def train(
 
 def _follow(team: Team) -> dict[str, Any]:
     """Join in each lesson. Only the leader reads the data and writes results, and it reports its own errors."""
+    use_plain_lines()
     while isinstance(message := team.tell(), Briefing):
         message.follow(choose_device(team.device), team)
         free_memory()

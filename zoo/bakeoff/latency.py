@@ -1,0 +1,50 @@
+"""Timing the arms in turn, with no more of them in memory than fit."""
+
+from collections.abc import Mapping, Sequence
+from statistics import median
+
+from zoo.bakeoff.entrants import Entrant
+from zoo.bench.timing import LATENCY_REQUESTS, latencies
+from zoo.data.rows import Row
+from zoo.execution.memory import free_memory
+from zoo.model.prompts import by_budget
+from zoo.plugins import Device
+
+MEMORY_SHARE = 0.5
+TOWER_PARAMETERS = 500_000_000
+"""An allowance: the largest built-in tower has about 430 million."""
+ROUNDS = 3
+
+
+def weight_bytes(entrant: Entrant, device: Device) -> int:
+    parameters = entrant.parameters + (TOWER_PARAMETERS if entrant.spec and entrant.spec.vision else 0)
+    return parameters * (2 if device.dtype == "bf16" else 4)
+
+
+def arm_latencies(
+    entrants: Mapping[str, Entrant], rows: Sequence[Row], device: Device
+) -> dict[str, float | None]:
+    """Median milliseconds, on rows that every arm answered. An arm that answered none has no latency.
+
+    If the arms do not fit together, groups that do take turns, over several rounds.
+    """
+    answered = {
+        arm: [own.probs is not None for own in entrant.predictions["selection"]]
+        for arm, entrant in entrants.items()
+    }
+    timed = [arm for arm in entrants if any(answered[arm])]
+    rows = [row for index, row in enumerate(rows) if all(answered[arm][index] for arm in timed)]
+    sizes = ((arm, weight_bytes(entrants[arm], device)) for arm in timed)
+    groups = list(by_budget(sizes, int(MEMORY_SHARE * device.memory)))
+    if len(groups) <= 1:
+        return dict.fromkeys(entrants) | latencies({arm: entrants[arm].answerer for arm in timed}, rows)
+    times: dict[str, list[float]] = {arm: [] for arm in entrants}
+    for number in range(min(ROUNDS, len(rows))):
+        first = number * len(groups) // ROUNDS
+        for group in groups[first:] + groups[:first]:
+            some = rows[number:LATENCY_REQUESTS:ROUNDS]
+            for arm, time in latencies({arm: entrants[arm].answerer for arm in group}, some).items():
+                times[arm] += [time] if time else []
+                entrants[arm].scorer.release()
+            free_memory()
+    return {arm: median(own) if own else None for arm, own in times.items()}

@@ -1,0 +1,102 @@
+"""The Ray executor: each order is a task."""
+
+import logging
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from zoo.execution.orders import RETRIES, Parcel, open_parcel
+from zoo.execution.signals import handling
+from zoo.plugins import CheckError
+from zoo.plugins.errors import library
+from zoo.progress import say
+
+SAVING_SECONDS = 60
+PRIVATE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps Ray on loopback on any system
+}
+
+
+@contextmanager
+def private_nodes() -> Iterator[None]:
+    """Ray nodes that start in this block listen on loopback, and contact nobody.
+
+    Even with the dashboard and usage statistics off, a head starts an API server that asks the cloud metadata
+    addresses where it is. No option prevents that, and tasks do not need the server.
+    """
+    with (
+        patch.dict(os.environ, PRIVATE),
+        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        patch("ray._private.node.Node.start_api_server"),
+    ):
+        yield
+
+
+class RayExecutor:
+    """`on_gpu` is None to take GPUs if the cluster has any."""
+
+    def __init__(self, on_gpu: bool | None) -> None:
+        self.ray, self.on_gpu = library("ray", "--executor ray", "ray"), on_gpu
+        self.pending: dict[Any, int] = {}
+        self.stack = ExitStack()
+
+    def _connect(self) -> None:
+        """Use the program's own connection, or else `RAY_ADDRESS`, or else a new cluster on this machine."""
+        if self.ray.is_initialized():
+            return
+        self.stack.callback(self.ray.shutdown)
+        address = os.environ.get("RAY_ADDRESS") or "local"
+        say(
+            "Starting a Ray cluster on this machine"
+            if address == "local"
+            else f"Connecting to Ray at {address}"
+        )
+        # Ray puts a SIGTERM handler of its own in place, for good.
+        with handling(signal.getsignal(signal.SIGTERM), signal.SIGTERM):
+            try:
+                if address == "local":
+                    with private_nodes():
+                        self.ray.init(address, include_dashboard=False, logging_level=logging.ERROR)
+                else:
+                    self.ray.init(address, logging_level=logging.ERROR)
+            except (ConnectionError, ValueError, self.ray.exceptions.RayError) as error:
+                raise CheckError(f"cannot use Ray at {address}: {error}") from None
+
+    def run(self, parcels: list[Parcel]) -> list[Exception | None]:
+        self._connect()
+        ray, nodes = self.ray, [node["Resources"] for node in self.ray.nodes() if node["Alive"]]
+        on_gpu = any(node.get("GPU") for node in nodes) if self.on_gpu is None else self.on_gpu
+        # A task that asks for more than any node has would wait for ever.
+        cpus = min(torch.get_num_threads(), max(int(node.get("CPU", 0)) for node in nodes)) or 1
+        task = ray.remote(num_cpus=1 if on_gpu else cpus, num_gpus=int(on_gpu), max_retries=RETRIES)(
+            open_parcel
+        )
+        shared = {splits: ray.put(splits) for splits in {parcel.splits for parcel in parcels}}
+        for index, parcel in enumerate(parcels):
+            named = task.options(name=parcel.title)
+            self.pending[named.remote(parcel.order, shared[parcel.splits], "cuda" if on_gpu else "cpu")] = (
+                index
+            )
+        errors: list[Exception | None] = [None] * len(parcels)
+        while self.pending:
+            (ready,), _ = ray.wait(list(self.pending))
+            index = self.pending.pop(ready)
+            try:
+                errors[index] = ray.get(ready)
+            except ray.exceptions.RayError as error:
+                cause = str(getattr(error, "cause", None) or error).strip().splitlines()[0]
+                errors[index] = CheckError(f"Ray gave up on its task: {cause.rstrip('.')}")
+        return errors
+
+    def close(self) -> None:
+        with self.stack:
+            for task in self.pending:
+                self.ray.cancel(task)  # which the task sees as Ctrl-C
+            if self.pending:
+                self.ray.wait(list(self.pending), num_returns=len(self.pending), timeout=SAVING_SECONDS)

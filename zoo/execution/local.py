@@ -1,0 +1,93 @@
+"""The local executor: one worker process on each device.
+
+`multiprocessing` would import the user's script again in each worker, and lose all of them when one dies.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from queue import SimpleQueue
+
+from zoo.execution.orders import RETRIES, Parcel
+from zoo.plugins import CheckError
+from zoo.progress import say
+
+WORKER = ("-P", "-m", "zoo.execution.worker")
+
+
+class Worker:
+    def __init__(self, device: str) -> None:
+        self.device, self.is_closed = device, False
+        self.process: subprocess.Popen[bytes] | None = None
+        self._lock = threading.Lock()
+
+    def run(self, parcel: Parcel) -> Exception | None:
+        for _ in range(1 + RETRIES):
+            if not (process := self._started()):
+                break
+            assert process.stdin and process.stdout
+            with suppress(EOFError, OSError, pickle.UnpicklingError):
+                pickle.dump((parcel.order, parcel.splits), process.stdin)
+                process.stdin.flush()
+                return pickle.load(process.stdout)
+            self.reap()
+            if not self.is_closed:
+                say(f"{parcel.title}: the worker on {self.device} died, with code {process.returncode}")
+        return CheckError(
+            f"its worker on {self.device} died {1 + RETRIES} times; it may have run out of memory"
+        )
+
+    def _started(self) -> subprocess.Popen[bytes] | None:
+        with self._lock:
+            if not self.process and not self.is_closed:
+                variables = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+                self.process = subprocess.Popen(
+                    [sys.executable, *WORKER, self.device],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    env=variables,
+                )
+            return self.process
+
+    def stop(self) -> None:
+        with self._lock:
+            self.is_closed = True
+            if self.process:
+                self.process.terminate()
+
+    def reap(self) -> None:
+        with self._lock:
+            process, self.process = self.process, None
+        if process:
+            with suppress(BrokenPipeError), process:
+                pass
+
+
+class LocalExecutor:
+    def __init__(self, devices: list[str]) -> None:
+        self.workers = [Worker(device) for device in devices]
+        self.threads = ThreadPoolExecutor(len(devices))
+        self.idle: SimpleQueue[Worker] = SimpleQueue()
+        for worker in self.workers:
+            self.idle.put(worker)
+
+    def run(self, parcels: list[Parcel]) -> list[Exception | None]:
+        return list(self.threads.map(self._run_one, parcels))
+
+    def _run_one(self, parcel: Parcel) -> Exception | None:
+        worker = self.idle.get()
+        try:
+            return worker.run(parcel)
+        finally:
+            self.idle.put(worker)
+
+    def close(self) -> None:
+        for worker in self.workers:
+            worker.stop()
+        self.threads.shutdown(cancel_futures=True)
+        for worker in self.workers:
+            worker.reap()

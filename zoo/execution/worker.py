@@ -1,0 +1,42 @@
+"""A local worker: takes parcels on standard input, for the device named on its command line."""
+
+import os
+import pickle
+import signal
+import sys
+import threading
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, BinaryIO
+
+
+def _listen(source: BinaryIO, parcels: SimpleQueue[Any]) -> None:
+    """The input also ends if the parent is killed, so no worker is left holding a device."""
+    with suppress(EOFError, pickle.UnpicklingError):
+        while True:
+            parcels.put(pickle.load(source))
+    parcels.put(None)
+    signal.raise_signal(signal.SIGTERM)
+
+
+def main(device: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to all, and the parent passes it on
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the training loop puts it off; nothing else needs to
+    source, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb", buffering=0)
+    os.dup2(2, 1)
+    parcels: SimpleQueue[Any] = SimpleQueue()
+    threading.Thread(target=_listen, args=(source, parcels), daemon=True).start()
+
+    import torch
+
+    from zoo.execution.orders import open_parcel
+
+    if torch.device(device).type == "cuda":
+        torch.cuda.set_device(torch.device(device).index or 0)  # custom kernels run on the current device
+    with suppress(BrokenPipeError):
+        for order, splits in iter(parcels.get, None):
+            pickle.dump(open_parcel(order, splits, device), replies)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
