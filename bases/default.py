@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import re
+from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from zoo.plugins import Base, Cut, InputError, Readout, Torso, Training, hookimpl, load_model, read_config
@@ -9,35 +12,91 @@ from zoo.plugins import Base, Cut, InputError, Readout, Torso, Training, hookimp
 if TYPE_CHECKING:
     import torch
 
-PER_LAYER_LISTS = ("layer_types", "mlp_layer_types", "no_rope_layers", "attention_layers")
+PER_LAYER_LIST = re.compile(r".*layer.*|attention_window|activation_sparsity_pattern|intermediate_size")
+TIED_TO_DEPTH = re.compile(r"scale_depth|n_output_layers|num_kv_shared_layers|.*loop.*")
+"""With one of these settings, what a layer computes depends on how many layers there are."""
+UNREPEATABLE = ("big_bird", "mra", "reformer")
+"""Their attention depends on earlier inputs, on a kernel that may be absent, or on chance."""
 
 
 @hookimpl
 def zoo_truncate(base: Base, layers: int | None) -> Cut:
-    config = read_config(base)
-    if hasattr(config, "text_config"):
-        config = config.text_config
+    config = _whole_config(base)
+    config = getattr(config, "text_config", None) or config
     depth = getattr(config, "num_hidden_layers", None)
     if not isinstance(depth, int):
         raise InputError(f"{base.source}: its config gives no depth; it needs a `zoo_truncate` hook")
     if layers is not None and layers < depth:
-        config.num_hidden_layers = layers
-        for name in PER_LAYER_LISTS:
-            if isinstance(vars(config).get(name), list):
-                setattr(config, name, getattr(config, name)[:layers])
+        for name, value in vars(config).items():
+            if value and TIED_TO_DEPTH.fullmatch(name):
+                raise InputError(f"{base.source}: with its `{name}`, a cut needs a `zoo_truncate` hook")
+            if isinstance(value, list) and len(value) >= depth and PER_LAYER_LIST.fullmatch(name):
+                setattr(config, name, value[:layers])
+        with suppress(AttributeError, NotImplementedError):  # some configs derive it, as from those lists
+            config.num_hidden_layers = layers
+        if config.num_hidden_layers != layers:
+            raise InputError(f"{base.source}: its depth cannot be set; a cut needs a `zoo_truncate` hook")
     return Cut(config, depth)
+
+
+def _whole_config(base: Base) -> Any:
+    """Only transformers' own reader decodes the infinities that it writes, as in a state-space model's limits."""
+    from transformers import CONFIG_MAPPING
+
+    if "__float__" in str(base.config) and base.config.get("model_type") in CONFIG_MAPPING:
+        return CONFIG_MAPPING[base.config["model_type"]].from_json_file(base.file("config.json"))
+    return read_config(base)
 
 
 @hookimpl
 def zoo_load(base: Base, cut: Cut, dtype: torch.dtype) -> Torso:
     from transformers import MODEL_MAPPING
 
-    if type(cut.config) not in MODEL_MAPPING or getattr(cut.config, "is_encoder_decoder", False):
+    config = cut.config
+    model_class = MODEL_MAPPING.get(type(config), None)
+    is_odd = getattr(config, "is_encoder_decoder", False) or config.model_type in UNREPEATABLE
+    if is_odd or not isinstance(model_class, type):
         raise InputError(
-            f"{base.source}: {cut.config.model_type!r} is not a plain causal or encoder model; "
+            f"{base.source}: {config.model_type!r} is not a plain causal or encoder model; "
             "it needs a plugin with a `zoo_load` hook"
         )
-    return Torso(load_model(MODEL_MAPPING[type(cut.config)], base, cut, dtype), base)
+    if getattr(config, "attn_logit_softcapping", None):
+        config._attn_implementation = "eager"  # the fused kernel leaves the cap out, and says nothing
+    is_wrapped = base.config.get("text_config") and not base.shapes_only
+    model = load_model(model_class, base, cut, dtype, _prefix(model_class, base, cut) if is_wrapped else None)
+    _hide_from_adapters(model)
+    return Torso(model, base)
+
+
+def _prefix(model_class: Any, base: Base, cut: Cut) -> str | None:
+    """Where a multimodal checkpoint keeps its text model. None leaves renamed tensors to transformers."""
+    import torch
+
+    stored = base.tensor_names()
+    first, *others = load_model(model_class, replace(base, shapes_only=True), cut, torch.float32).state_dict()
+    prefixes = (name.removesuffix(first) for name in sorted(stored, key=len) if name.endswith(first))
+    return next((prefix for prefix in prefixes if all(prefix + key in stored for key in others)), None)
+
+
+def _hide_from_adapters(model: Any) -> None:
+    """Some linear layers cannot take an update.
+
+    A state-space mixer hands two weights straight to its kernel, routers and indexers only select,
+    and global attention runs only for tokens that ask for it.
+    """
+    import torch
+
+    from zoo.plugins.fixed import Fixed
+
+    for path, parent in list(model.named_modules()):
+        is_mixer = hasattr(parent, "A_log") and hasattr(parent, "D")
+        for name, child in parent.named_children():
+            if isinstance(child, torch.nn.Linear) and (
+                (is_mixer and name in ("dt_proj", "out_proj"))
+                or name.endswith(("router", "_global"))
+                or "indexer" in path
+            ):
+                model.set_submodule(f"{path}.{name}", Fixed(child))
 
 
 @hookimpl

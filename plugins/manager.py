@@ -4,6 +4,9 @@ import hashlib
 import importlib
 import inspect
 import pkgutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib.metadata import entry_points
@@ -27,19 +30,28 @@ class Plugin:
     name: str
     module_name: str
     origin: str
+    seconds: float = 0.0
+    """How long its import took."""
 
     @cached_property
     def _loaded(self) -> tuple[ModuleType, pluggy.PluginManager] | str:
         manager = pluggy.PluginManager("zoo")
         manager.add_hookspecs(Hooks)
+        started = time.perf_counter()
         try:
             module = importlib.import_module(self.module_name)
             manager.register(module, self.name)
             manager.check_pending()
+            # These two are asked of every plugin, whichever base is in use.
+            manager.hook.zoo_claims()
+            if (entries := manager.hook.zoo_registry()) and not Path(entries).is_file():
+                return f"its registry file {entries} is missing; install it again"
         except ModuleNotFoundError as error:
-            return f"it needs the module {error.name!r}; install the package that provides it"
+            return _lacks(error)
         except (Exception, SystemExit) as error:
             return f"{type(error).__name__}: {error}"
+        finally:
+            self.seconds = time.perf_counter() - started
         return module, manager
 
     @property
@@ -58,7 +70,10 @@ class Plugin:
 
     def ask(self, hook: str, **arguments: Any) -> Any:
         """This plugin's own answer, or None."""
-        return getattr(self._require()[1].hook, f"zoo_{hook}")(**arguments)
+        try:
+            return getattr(self._require()[1].hook, f"zoo_{hook}")(**arguments)
+        except ModuleNotFoundError as error:  # hooks import their libraries when they run
+            raise InputError(f"plugin {self.name!r} ({self.origin}) cannot run: {_lacks(error)}") from error
 
     def call(self, hook: str, **arguments: Any) -> Any:
         """This plugin's answer, or else the default plugin's."""
@@ -76,6 +91,14 @@ class Plugin:
             files += sorted(path.parent.glob("_*.py"))
         behind = "" if self.name == DEFAULT else plugin(DEFAULT).fingerprint
         return hashlib.sha256(b"".join(file.read_bytes() for file in files) + behind.encode()).hexdigest()
+
+
+def _lacks(error: ModuleNotFoundError) -> str:
+    return (
+        f"it needs the module {error.name!r}; install the package that provides it"
+        if error.name
+        else str(error)
+    )
 
 
 @cache
@@ -96,9 +119,21 @@ def plugins() -> dict[str, Plugin]:
 def plugin(name: str) -> Plugin:
     if name not in plugins():
         raise InputError(
-            f"{unknown('plugin', name, plugins())} (if it is spelt rightly, install its package)"
+            f"{unknown('plugin', name, plugins())} (if it is spelt rightly, it is not installed here: "
+            "install its package with pip, and see `zoo plugin list`)"
         )
     return plugins()[name]
+
+
+@contextmanager
+def registered(module: ModuleType) -> Iterator[str]:
+    """Use a module as a plugin without installing it. Yields its name as one."""
+    name = f"module:{module.__name__}"
+    plugins()[name] = Plugin(name, module.__name__, "not installed")
+    try:
+        yield name
+    finally:
+        del plugins()[name]
 
 
 def working_plugins() -> list[Plugin]:

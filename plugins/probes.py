@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,9 +12,7 @@ import torch
 from zoo.plugins import attention
 from zoo.plugins.batch import Batch, Tree
 from zoo.plugins.errors import InputError
-
-if TYPE_CHECKING:
-    from zoo.plugins.torso import Torso
+from zoo.plugins.torso import Torso, states_in
 
 TOLERANCE = 1e-3
 
@@ -24,7 +22,7 @@ def use_tree_attention(model: Any) -> None:
 
 
 def _ids(torso: Torso, count: int) -> np.ndarray:
-    vocabulary = torso.model.get_input_embeddings().num_embeddings
+    vocabulary = len(torso.model.get_input_embeddings().weight)
     return np.random.default_rng(0).integers(vocabulary // 4, vocabulary // 2, count)
 
 
@@ -60,13 +58,19 @@ def is_causal(torso: Torso) -> bool:
     """Change the end of a sequence, and see whether its start moves."""
     ids = _ids(torso, 8)
     rows = torso.tensor(np.stack([ids[:5], np.concatenate([ids[:2], ids[5:]])]))
+    last_layer, ran = torso.layers[-1], []
     try:
-        states = torso.model(input_ids=rows).last_hidden_state
+        with last_layer.register_forward_hook(lambda *_: ran.append(True)):
+            states = torso.model(input_ids=rows, use_cache=False).last_hidden_state
     except Exception as error:
         raise InputError(
             f"{torso.base.source} does not run on token ids alone ({type(error).__name__}: {error}); "
             "it needs a plugin with a `zoo_load` hook"
         ) from error
+    if not ran:
+        raise InputError(
+            f"{torso.base.source}: text never enters {torso.layers_path}; set `layers_path` in a `zoo_load` hook"
+        )
     return _close(states[0, :2], states[1, :2])
 
 
@@ -101,6 +105,42 @@ def packs_exactly(torso: Torso) -> bool:
     finally:
         config._attn_implementation = own_attention
     return _all_masks_known(config, set(plan.blocks)) and _close(states[torso.tensor(path)], expected)
+
+
+@torch.no_grad()
+def pads_exactly(torso: Torso) -> bool:
+    """A convolution or a Fourier transform over the tokens lets padding in, whatever the mask."""
+    ids = torso.tensor(_ids(torso, 12)[None])
+    mask = (torch.arange(12, device=torso.device) < 7).long()[None]
+    return _close(torso.run(input_ids=ids, attention_mask=mask)[:, :7], torso.run(input_ids=ids[:, :7]))
+
+
+@torch.no_grad()
+def tail(torso: Torso) -> list[str]:
+    """Watch which modules run after the last layer, and confirm that they alone make the states."""
+    called: list[str] = []
+    outputs: list[torch.Tensor] = []
+
+    def restart(_module: Any, _inputs: Any, output: Any) -> None:
+        called.clear()
+        outputs.append(states_in(output))
+
+    # Adapters' dropout draws numbers, and a resumed run must draw the same ones.
+    with ExitStack() as hooks, torch.random.fork_rng([torso.device] if torso.device.type == "cuda" else []):
+        hooks.enter_context(torso.layers[-1].register_forward_hook(restart))
+        for name, module in torso.model.named_modules():
+            if next(module.children(), None) is None:
+                hooks.enter_context(module.register_forward_hook(lambda *_, name=name: called.append(name)))
+        states = torso.encode(Batch([Tree.plain(_ids(torso, 5).tolist())]), np.arange(5))
+    if outputs and outputs[-1].shape[:-1] == (1, 5):
+        again = torch.nn.Sequential(*map(torso.model.get_submodule, called))
+        with suppress(RuntimeError, TypeError):  # they may not form a chain
+            if _close(again(outputs[-1])[0], states):
+                return called
+    raise InputError(
+        f"{torso.base.source}: its states are not its last layer's output through a norm, so depth sweeps "
+        "and `final_norm = false` need `run` and `tail` from a `zoo_load` hook"
+    )
 
 
 def _all_masks_known(config: Any, windows: set[int | None]) -> bool:

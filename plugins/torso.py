@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from zoo.plugins.checkpoint import Base, quiet_transformers
@@ -14,10 +15,17 @@ if TYPE_CHECKING:
     import numpy as np
     import torch
 
+    from zoo.plugins.attention import Plan
     from zoo.plugins.batch import Batch, Ints
+    from zoo.plugins.language import LanguageHead
 
 MAX_WINDOW = 131072
-FINAL_NORMS = ("norm", "final_layer_norm", "ln_f", "norm_f", "final_norm", "final_layernorm")
+WINDOW_KEYS = ("max_position_embeddings", "max_seq_len")
+
+
+def states_in(output: Any) -> torch.Tensor:
+    """A layer returns its states alone, or first among other things."""
+    return output[0] if isinstance(output, tuple | list) else output
 
 
 class Torso:
@@ -27,6 +35,10 @@ class Torso:
     """Whether a token sees only earlier ones. Measured by `prepare` unless a subclass sets it."""
     packs: bool
     """Whether rows can share one sequence, and options be hidden from each other. Also measured."""
+    is_recurrent: bool = False
+    """Whether it packs by more than an attention mask, so that its work follows the shape of the trees."""
+    pads: bool = True
+    """Whether padding behind a row leaves it as it is. If `prepare` finds not, each row runs alone."""
 
     def __init__(self, model: Any, base: Base) -> None:
         self.model, self.base = model, base
@@ -41,6 +53,7 @@ class Torso:
                 self.causal = probes.is_causal(self)
             if not hasattr(self, "packs"):
                 self.packs = probes.packs_exactly(self)
+                self.pads = self.causal or self.packs or probes.pads_exactly(self)
         if self.packs:
             probes.use_tree_attention(self.model)
 
@@ -52,13 +65,13 @@ class Torso:
 
     @property
     def width(self) -> int:
-        return self.model.config.hidden_size
+        return getattr(self.model.config, "word_embed_proj_dim", self.model.config.hidden_size)
 
     @property
     def window(self) -> int:
         """How many positions a prompt may use."""
         config = self.model.config
-        limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", 2048)
+        limit = next((size for key in WINDOW_KEYS if (size := getattr(config, key, None) or 0) > 0), 2048)
         rope = getattr(config, "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope":  # past this, one long row would change its neighbours
             limit = rope.get("original_max_position_embeddings", limit)
@@ -77,28 +90,35 @@ class Torso:
         import torch
 
         depth = self.model.config.num_hidden_layers
-        for name, module in self.model.named_modules():
-            if isinstance(module, torch.nn.ModuleList) and len(module) == depth:
-                return name
-        raise InputError(
-            f"{self.base.source}: cannot find its layers; set `layers_path` in a `zoo_load` hook"
-        )
+        sizes = {
+            name: sum(parameter.numel() for parameter in module.parameters())
+            for name, module in self.model.named_modules()
+            if isinstance(module, torch.nn.ModuleList) and len(module) == depth
+        }
+        if not sizes:
+            raise InputError(
+                f"{self.base.source}: cannot find its layers; set `layers_path` in a `zoo_load` hook"
+            )
+        return max(sizes, key=sizes.__getitem__)
 
     @property
     def layers(self) -> Any:
         return self.model.get_submodule(self.layers_path)
 
-    @property
-    def _final_norm(self) -> tuple[Any, str] | None:
-        stack = self.model.get_submodule(self.layers_path.rpartition(".")[0])
-        return next(((stack, name) for name in FINAL_NORMS if getattr(stack, name, None) is not None), None)
+    @cached_property
+    def tail(self) -> list[str]:
+        """The modules that turn the last layer's output into the states, by name. Measured at first use."""
+        from zoo.plugins import probes
+
+        return probes.tail(self)
 
     def drop_final_norm(self) -> None:
         """Read the last layer's raw output from now on."""
         import torch
 
-        if found := self._final_norm:
-            setattr(*found, torch.nn.Identity())
+        for name in self.tail:
+            if "norm" in type(self.model.get_submodule(name)).__name__.lower():
+                self.model.set_submodule(name, torch.nn.Identity())
 
     # Text
 
@@ -164,24 +184,38 @@ class Torso:
         with ExitStack() as hooks:
             for depth in self.taps:
                 hook = self.layers[depth - 1].register_forward_hook(
-                    lambda _module, _args, out: tapped.append(out[0] if isinstance(out, tuple) else out)
+                    lambda _module, _args, out: tapped.append(states_in(out))
                 )
                 hooks.callback(hook.remove)
             states = self.model(**inputs).last_hidden_state
         if not tapped:
             return states
-        norm = getattr(*self._final_norm) if self._final_norm else torch.nn.Identity()
-        return torch.cat([norm(state) for state in tapped], dim=-1)
+        tail = torch.nn.Sequential(*map(self.model.get_submodule, self.tail))
+        return torch.cat([tail(state) for state in tapped], dim=-1)
+
+    def plan(self, batch: Batch) -> Plan:
+        """Who attends to whom in a packed batch."""
+        from zoo.plugins.attention import Plan
+
+        return Plan(batch, self.causal, self.device)
 
     def encode(self, batch: Batch, positions: Ints) -> torch.Tensor:
         """The states at `positions` (sorted indices into the batch), and no others."""
+        import torch
+
         from zoo.plugins import encoding
 
-        return (encoding.packed if self.packs else encoding.padded)(self, batch, positions)
+        if self.pads:
+            return (encoding.packed if self.packs else encoding.padded)(self, batch, positions)
+        inputs = self.inputs(batch)
+        rows = ({name: own[None, a:b] for name, own in inputs.items()} for a, b in pairwise(batch.bounds))
+        return torch.cat([self.run(**row)[0] for row in rows])[self.tensor(positions)]
 
     @contextmanager
     def tapped(self, depths: Sequence[int]) -> Iterator[None]:
         """While open, `encode` gives the states of a cut at each of these depths, side by side."""
+        if depths:
+            self.tail  # noqa: B018 (it must be measured with no taps)
         self.taps = depths
         try:
             yield
@@ -191,19 +225,13 @@ class Torso:
     # The language model's own answers
 
     @cached_property
-    def lm_head(self) -> torch.Tensor:
-        """The output embedding, one row a token."""
-        if self.causal and getattr(self.model.config, "tie_word_embeddings", False):
-            return self.model.get_input_embeddings().weight
-        names = self.base.tensor_names() if self.causal else {}
-        for name in ("lm_head.weight", "embed_out.weight"):
-            if name in names:
-                return self.base.tensor(name).to(self.device)
-        raise InputError(f"{self.base.source} is not a causal language model with an output head")
+    def lm_head(self) -> LanguageHead:
+        from zoo.plugins.language import LanguageHead
+
+        if not self.causal:
+            raise InputError(f"{self.base.source} is not a causal language model with an output head")
+        return LanguageHead(self.model, self.base)
 
     def lm_logits(self, states: torch.Tensor, token_ids: Sequence[int] | None = None) -> torch.Tensor:
         """Next-token logits in fp32, for all tokens or only these."""
-        rows = self.lm_head if token_ids is None else self.lm_head[list(token_ids)]
-        logits = states.float() @ rows.float().T
-        cap = getattr(self.model.config, "final_logit_softcapping", None)
-        return cap * (logits / cap).tanh() if cap else logits
+        return self.lm_head(states.float(), slice(None) if token_ids is None else list(token_ids))

@@ -1,0 +1,102 @@
+"""Checks that train a cut of the base for a few steps, with the project's own loop."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from zoo.conformance.subject import Check, Failure, Subject
+from zoo.data.questions import Request
+from zoo.data.rows import Row
+from zoo.model.adapter import PREFIX
+from zoo.model.answers import softmax
+from zoo.model.decider import Decider
+from zoo.model.layouts import Asked
+from zoo.model.prompts import Prompt
+from zoo.model.spec import VisionSpec
+from zoo.packages.loading import find_model
+from zoo.packages.writing import write_files
+from zoo.registry.recipes import Settings
+from zoo.training.loop import Loop
+from zoo.training.schedule import Draw
+from zoo.training.student import Student
+
+MAX_STEPS, LEARNT_LOSS = 150, 0.2
+PACKAGE_TOLERANCE = 2e-3
+ASKED = {"type": "choice", "instructions": "Which?", "criteria": {"one": None, "two": None}}
+QUESTION = Request.parse({"state": "", "questions": {"q": ASKED}}, {}).questions["q"]
+ROWS = [
+    Row(state, state, QUESTION, number % 2)
+    for number, state in enumerate(["a red ball", "the sky is grey", "12 + 30", "Why not?"])
+]
+"""One question, so only their states tell these rows apart."""
+
+
+def new_student(subject: Subject, vision: VisionSpec | None = None) -> Student:
+    return Student(subject.base.pinned, subject.layers, Settings(), subject.device, vision=vision)
+
+
+def drawn(student: Student, rows: Sequence[Row]) -> tuple[list[Draw], list[Prompt]]:
+    draws = [Draw(row, Asked(row.question)) for row in rows]
+    return draws, [student.prompter.prompts(d.row.state, [d.asked], d.row.images)[0] for d in draws]
+
+
+@torch.no_grad()
+def stirred(student: Student) -> Student:
+    """A fresh adapter's second factors are zero, which hides both its effect and the first factors' gradients."""
+    for name, factor in student.factors.items():
+        if ".lora_B." in name:
+            factor.normal_(std=0.02)
+    return student
+
+
+def require_gradients(
+    student: Student, rows: Sequence[Row], parameters: dict[str, torch.nn.Parameter]
+) -> None:
+    student.objective(*drawn(student, rows))(list(range(len(rows)))).backward()
+    dead = [name for name, p in parameters.items() if p.grad is None or not 0 < p.grad.norm() < np.inf]
+    if dead:
+        raise Failure(f"{len(dead)} of {len(parameters)} tensors get no usable gradient (first: {dead[0]})")
+
+
+def require_learning(student: Student, rows: Sequence[Row]) -> str:
+    loop, draws = Loop(student, "check", 1024), drawn(student, rows)[0]
+    for step in range(MAX_STEPS):
+        if (loss := loop.step(draws, step, MAX_STEPS)) < LEARNT_LOSS:
+            return f"{len(rows)} rows learnt in {step} steps"
+    raise Failure(
+        f"the loss on {len(rows)} rows is still {loss:.2g} after {MAX_STEPS} steps at lr {student.lr:.2g}"
+    )
+
+
+def require_round_trip(subject: Subject, student: Student, rows: Sequence[Row]) -> str:
+    with torch.no_grad():
+        expected = student.logits(drawn(student, rows)[1])[0].softmax(-1).numpy()
+    with tempfile.TemporaryDirectory() as folder:
+        write_files(Path(folder), student.weights(), {"scores": {}})
+        loaded = Decider(find_model(Path(folder), subject.registry).weights, subject.device)
+    requests = [{"state": row.state, "questions": {"q": ASKED}, "images": list(row.images)} for row in rows]
+    logits = loaded.logits([prompt for request in requests for prompt in loaded.prepare(request)[1]])
+    moved = np.abs(np.array([softmax(own, 1.0) for own in logits]) - expected).max()
+    if not moved <= PACKAGE_TOLERANCE:
+        raise Failure(f"a probability moves by {moved:.2g} once the model is packaged and loaded")
+    return f"probabilities within {moved:.0e}"
+
+
+def gradients(subject: Subject) -> str:
+    student = stirred(new_student(subject))
+    require_gradients(student, ROWS, {name.removeprefix(PREFIX): p for name, p in student.factors.items()})
+    return f"{len(student.factors) // 2} LoRA targets in {subject.layers} layers"
+
+
+CHECKS = [
+    Check("gradients", "zoo_training", gradients),
+    Check("overfit", "zoo_training", lambda subject: require_learning(new_student(subject), ROWS)),
+    Check(
+        "package",
+        "zoo_load",
+        lambda subject: require_round_trip(subject, stirred(new_student(subject)), ROWS),
+    ),
+]
