@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 class QwenTorso(Torso):
     causal = True
     packs = True
+    is_recurrent = True
 
     def prepare(self, device: str) -> None:
         from zoo.bases._deltanet import mix

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     import torch
 
     from zoo.plugins.attention import Plan
-    from zoo.plugins.batch import Batch, Ints
+    from zoo.plugins.batch import Batch
 
 
 class T5Torso(Torso):
@@ -40,11 +40,6 @@ class T5Torso(Torso):
         from zoo.plugins.attention import Plan
 
         return Plan(batch, False, self.device, bias=self._bias)
-
-    def encode(self, batch: Batch, positions: Ints) -> torch.Tensor:
-        from zoo.plugins import encoding
-
-        return encoding.packed(self, batch, positions, self.plan(batch))
 
     @property
     def window(self) -> int:

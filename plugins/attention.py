@@ -17,7 +17,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from zoo.plugins.batch import Batch, Ints
 
 NAME = "zoo_tree"
-BLOCK_TOKENS = {"cpu": 192, "gpu": 2048}
+BLOCK_TOKENS = {"cpu": 192, "gpu": 512}
 UNSUPPORTED = ("softcap", "s_aux")
 
 

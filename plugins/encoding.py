@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 import torch
 
-from zoo.plugins.attention import Plan
 from zoo.plugins.batch import Batch, Ints
 
 if TYPE_CHECKING:
@@ -20,11 +19,10 @@ MAX_PADDED_TOKENS = 16384
 Row = TypeVar("Row", bound=Sized)
 
 
-def packed(torso: Torso, batch: Batch, positions: Ints, plan: Plan | None = None) -> torch.Tensor:
+def packed(torso: Torso, batch: Batch, positions: Ints) -> torch.Tensor:
     """One sequence with no padding; each state runs once. Needs `torso.packs`."""
     inputs = {name: tensor[None] for name, tensor in torso.inputs(batch).items()}
-    plan = plan or Plan(batch, torso.causal, torso.device)
-    return torso.run(**inputs, plan=plan)[0][torso.tensor(positions)]
+    return torso.run(**inputs, plan=torso.plan(batch))[0][torso.tensor(positions)]
 
 
 def padded(torso: Torso, batch: Batch, positions: Ints) -> torch.Tensor:

@@ -20,13 +20,19 @@ hookspec = pluggy.HookspecMarker("zoo")
 hookimpl = pluggy.HookimplMarker("zoo")
 
 
+Dtype = Literal["fp32", "bf16", "int8"]
+
+
 @dataclass(frozen=True)
 class Device:
     """Where work runs, and the fastest dtype that it supports."""
 
     name: str
-    dtype: Literal["fp32", "bf16"]
+    dtype: Dtype
+    """A hook never gets int8: the core rounds a torso that was loaded in fp32."""
     memory: int
+    is_automatic: bool = False
+    """Whether the hardware chose the dtype, and not the user."""
 
     @property
     def is_gpu(self) -> bool:

@@ -4,36 +4,60 @@ import ctypes
 import platform
 import time
 from functools import cache
+from typing import cast, get_args
 
 import psutil
 import torch
 
 from zoo.plugins import Device
 from zoo.plugins.errors import InputError, unknown
+from zoo.plugins.hooks import Dtype
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 def choose_device(name: str | None = None, precision: str = "auto") -> Device:
-    if precision != "auto" and precision not in DTYPES:
-        raise unknown("precision", precision, ["auto", *DTYPES])
+    if precision not in (known := ["auto", *get_args(Dtype)]):
+        raise unknown("precision", precision, known)
     if name in (None, "auto"):
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = "cuda" if torch.cuda.is_available() and precision != "int8" else "cpu"
     try:
         device = torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(f"device {name!r} cannot be used: {str(error).splitlines()[0]}") from error
-    memory, has_bf16 = psutil.virtual_memory().total, False
+    if precision == "int8" and device.type != "cpu":
+        raise InputError(f"int8 runs on a CPU only, not on {device}")
+    memory = psutil.virtual_memory().total
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
-        has_bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
     elif device.type == "cpu":
-        # Without these instructions bf16 is emulated, at a third of the speed of fp32.
-        abilities = torch.cpu.get_capabilities()
-        has_bf16 = bool(abilities.get("avx512_bf16") or abilities.get("amx_bf16"))
         _keep_freed_memory()
-    is_bf16 = has_bf16 if precision == "auto" else precision == "bf16"
-    return Device(str(device), "bf16" if is_bf16 else "fp32", memory)
+    if precision == "auto":
+        return Device(str(device), "bf16" if has_bf16(str(device)) else "fp32", memory, is_automatic=True)
+    return Device(str(device), cast(Dtype, precision), memory)
+
+
+def has_bf16(name: str) -> bool:
+    """Without instructions for it, bf16 is emulated, at a third of the speed of fp32."""
+    if name.startswith("cuda"):
+        return torch.cuda.get_device_capability(torch.device(name)) >= (8, 0)
+    return name == "cpu" and _cpu_has("avx512_bf16", "amx_bf16")
+
+
+def gains_from_packed_weights(device: Device) -> bool:
+    """With AVX-512, oneDNN is the quicker library; with AVX2, torch's default is."""
+    return not device.is_gpu and _cpu_has("avx512_f")
+
+
+def _cpu_has(*features: str) -> bool:
+    return any(map(torch.cpu.get_capabilities().get, features))
+
+
+def refuse_int8(device: Device) -> None:
+    if device.dtype == "int8":
+        raise InputError(
+            "int8 is for answering with a packaged model; train, teach and calibrate in another precision"
+        )
 
 
 @cache
@@ -58,9 +82,9 @@ def synchronize(device: Device) -> None:
 
 @cache
 def matmul_rate(device: Device) -> float:
-    """Measured FLOP/s of a large matrix product."""
+    """Measured FLOP/s of a large matrix product, in the device's floating-point dtype."""
     size = 4096 if device.is_gpu else 1024
-    matrix = torch.randn(size, size, device=device.name, dtype=DTYPES[device.dtype])
+    matrix = torch.randn(size, size, device=device.name, dtype=DTYPES.get(device.dtype))
     times = []
     for _ in range(6):
         started = time.perf_counter()

@@ -83,6 +83,8 @@ def calibrate(
                 print(
                     f"Temperature of {kind}{suffix}: {result[f'previous_{table}'].get(kind, 1):.3f} to {value:.3f}"
                 )
+        for dtype, check in result["precisions"].items():
+            print(f"In {dtype}, {check['changed']} of {check['rows']} answers differ from fp32")
         print(*result["faults"], f"Packaged as {result['candidate']}", sep="\n")
 
     emit(

@@ -26,13 +26,13 @@ class Commons:
     """For the models on one base and one device. Load the deepest first: the others take parts of it."""
 
     def __init__(self) -> None:
-        self._torsos: dict[tuple[str, int], Torso] = {}
+        self._torsos: dict[tuple[str, int, str], Torso] = {}
         self._tokens: dict[str, Tokens] = {}
         self._towers: dict[tuple[str, str], Tower] = {}
 
     def torso(self, spec: Spec, device: Device) -> Torso:
         """Modules of the caller's own around shared tensors, which must not be changed."""
-        key = files_key(spec.base), spec.layers
+        key = files_key(spec.base), spec.layers, device.dtype
         if key not in self._torsos:
             loaded = load_torso(spec.base, spec.layers, device)
             if deepest := next(iter(self._torsos.values()), None):

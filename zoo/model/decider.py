@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import groupby, islice
 from typing import Any, overload
 
@@ -9,21 +10,28 @@ import numpy as np
 import torch
 
 from zoo.chunking import chunks
+from zoo.data import starter
 from zoo.data.content import parse_json
 from zoo.data.questions import Request, TooManyOptions
-from zoo.hardware import token_budget
+from zoo.hardware import DTYPES, gains_from_packed_weights, token_budget
+from zoo.model import int8, linears
 from zoo.model.answers import Floats, Reply, Usage, answer, softmax
-from zoo.model.commons import Commons
+from zoo.model.commons import Commons, return_memory
+from zoo.model.graphs import Graphs
 from zoo.model.layouts import Asked
 from zoo.model.network import load_torso, read_states
+from zoo.model.precision import of_floats, permitted
 from zoo.model.prompts import Prompt, Prompter, batches
 from zoo.model.sight import Sight
 from zoo.model.tokens import Tokens
 from zoo.model.weights import Weights
-from zoo.plugins import CheckError, Device
+from zoo.plugins import CheckError, Device, WindowError
+from zoo.plugins.batch import Batch, Tree
 from zoo.plugins.errors import located
 
 Prepared = tuple[Request, list[Prompt]]
+
+SAMPLE_TOKENS = 400
 
 
 class Decider:
@@ -33,7 +41,8 @@ class Decider:
         self, weights: Weights, device: Device, name: str = "unnamed", commons: Commons | None = None
     ) -> None:
         """With `commons`, the base's weights are shared, so the adapter stays unmerged, which is slower."""
-        self.name, self.spec, self.device = name, weights.spec, device
+        self.name, self.spec, self.device = name, weights.spec, permitted(weights.spec, device, name)
+        device, commons = of_floats(self.device), None if self.device.dtype == "int8" else commons
         if commons:
             self.torso = commons.torso(self.spec, device)
         else:
@@ -52,6 +61,28 @@ class Decider:
         tokens = (commons.tokens if commons else Tokens)(weights.tokenizer_json)
         self.prompter = Prompter(self.spec.prompt, tokens, self.sight)
         self._lock = threading.Lock()
+        self._graphs = Graphs(self.torso) if device.name.startswith("cuda") else None
+        if self.device.dtype == "int8":
+            if not int8.is_available():
+                raise CheckError("this build of torch has no exact int8 kernel for this CPU")
+            int8.quantise(self.torso.layers, self._read_sample)
+            return_memory(device)
+        elif not commons and gains_from_packed_weights(device) and linears.can_pack(DTYPES[device.dtype]):
+            linears.pack(
+                self.torso.layers, lambda: self.torso.encode(Batch([Tree.plain([0, 0])]), np.arange(2))
+            )
+
+    def _read_sample(self) -> None:
+        """Generated text, so that no training row need travel with a package."""
+        prompts: list[Prompt] = []
+        for row in starter.generate()["train"]:
+            with suppress(WindowError):
+                prompts += self.prompter.prompts(row.state, [Asked(row.question)])
+            if sum(map(len, prompts)) > SAMPLE_TOKENS:
+                break
+        if not prompts:
+            raise CheckError(f"the context window of {self.name} is too short to prepare it for int8")
+        read_states(self.torso, prompts)
 
     def __repr__(self) -> str:
         return f"<Decider {self.name} on {self.spec.base.name}, {self.device.name}, {self.device.dtype}>"
@@ -102,7 +133,9 @@ class Decider:
             answers = {}
             for name, question in request.questions.items():
                 has_images = bool(request.shown(name)[1])
-                probs = softmax(next(logits), self.spec.temperature(question.type, has_images))
+                probs = softmax(
+                    next(logits), self.spec.temperature(question.type, has_images, self.device.dtype)
+                )
                 answers[name] = answer(question, probs, self.spec.ordinal_smoothing)
             usage = Usage(input_tokens=sum(map(len, prompts)), output_tokens=len(answers))
             replies.append(Reply(model=self.name, answers=answers, usage=usage))
@@ -113,7 +146,9 @@ class Decider:
         found: list[list[Floats]] = [[] for _ in prompts]
         for indices in batches(prompts, token_budget(self.device)):
             with self._lock, torch.inference_mode():
-                states = read_states(self.torso, [prompts[index] for index in indices], self.sight)
+                states = read_states(
+                    self.torso, [prompts[index] for index in indices], self.sight, self._graphs
+                )
                 padded = states.logits(self.head).cpu().numpy()
             if not np.isfinite(padded).all():
                 raise CheckError(

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from zoo.hardware import DTYPES
+from zoo.hardware import DTYPES, refuse_int8
+from zoo.model.graphs import Graphs
 from zoo.model.prompts import Prompt
 from zoo.model.sight import Sight
 from zoo.plugins import Base, Device, Torso
@@ -31,6 +32,7 @@ def use_fused_activations(model: torch.nn.Module) -> None:
 
 
 def load_torso(base: Pinned, layers: int | None, device: Device, final_norm: bool = True) -> Torso:
+    refuse_int8(device)
     torso = build_torso(plugin(base.plugin), base.files(), layers, DTYPES[device.dtype])
     torso.prepare(device.name)
     use_fused_activations(torso.model)
@@ -64,7 +66,9 @@ def batch_of(prompts: Sequence[Prompt], sight: Sight | None) -> Batch:
     return batch
 
 
-def read_states(torso: Torso, prompts: Sequence[Prompt], sight: Sight | None = None) -> States:
+def read_states(
+    torso: Torso, prompts: Sequence[Prompt], sight: Sight | None = None, graphs: Graphs | None = None
+) -> States:
     """Encode the prompts together, and average the states of each span that is read."""
     batch = batch_of(prompts, sight)
     placed = [
@@ -82,7 +86,7 @@ def read_states(torso: Torso, prompts: Sequence[Prompt], sight: Sight | None = N
     tokens = np.arange(lengths.sum()) + (spans[:, 1] - lengths.cumsum())[span_of_token]
     positions, slots = np.unique(tokens, return_inverse=True)
 
-    states = torso.encode(batch, positions).float()[torso.tensor(slots)]
+    states = (graphs or torso).encode(batch, positions).float()[torso.tensor(slots)]
     sums = states.new_zeros(len(spans), states.shape[1]).index_add(0, torso.tensor(span_of_token), states)
     parts = [len(placed), 2 * len(placed)]
     query, state, options = sums[torso.tensor(span_of)].tensor_split(parts)

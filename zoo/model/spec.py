@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_serializer
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat, PositiveInt, model_serializer
 
 from zoo.files import check_format
 from zoo.kinds import Kind
@@ -16,6 +16,7 @@ from zoo.tables.form import Form
 
 PACKAGE_FORMAT = 1
 MANIFEST = "zoo.json"
+MOST_CHANGED = 0.01
 
 
 class Part(BaseModel):
@@ -58,6 +59,21 @@ class VisionSpec(Part):
     has_projector: bool = False
 
 
+class Agreement(Part):
+    """How a precision compares with fp32 on calibration rows."""
+
+    rows: NonNegativeInt
+    changed: NonNegativeInt
+    """Rows whose likeliest option is another."""
+    largest_difference: float | None = None
+    """Of any probability."""
+    temperature_factors: dict[Kind, PositiveFloat] = {}
+
+    @property
+    def passed(self) -> bool:
+        return self.changed <= MOST_CHANGED * self.rows
+
+
 class Spec(Part):
     format: int = PACKAGE_FORMAT
     base: Pinned
@@ -79,10 +95,12 @@ class Spec(Part):
     """If it learned from a table: the columns that it reads, and its owner's own values for each answer."""
     thresholds: dict[str, float] = {}
     """The top probability from which an answer can be trusted, by stored question; "*" is for any other."""
+    precisions: dict[str, Agreement] = {}
 
-    def temperature(self, kind: Kind, has_images: bool) -> float:
-        for_text = self.temperatures.get(kind, 1.0)
-        return self.image_temperatures.get(kind, for_text) if has_images else for_text
+    def temperature(self, kind: Kind, has_images: bool, dtype: str = "fp32") -> float:
+        for_text, check = self.temperatures.get(kind, 1.0), self.precisions.get(dtype)
+        factor = check.temperature_factors.get(kind, 1.0) if check else 1.0
+        return factor * (self.image_temperatures.get(kind, for_text) if has_images else for_text)
 
     def needs_review(self, name: str, top_probability: float) -> bool:
         """With no threshold, nothing shows that an answer is safe, so every one needs review."""

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from zoo.files import write_json
 from zoo.model.adapter import Adapter
 from zoo.model.heads import HEADS, Head
-from zoo.model.spec import MANIFEST, Spec, read_spec
+from zoo.model.spec import MANIFEST, Agreement, Spec, read_spec
 from zoo.model.tensors import Tensors, check_fit, read_tensors
 
 HEAD, TOKENIZER, ADAPTER = "pointer.safetensors", "tokenizer.json", "adapter"
@@ -28,6 +28,10 @@ class Weights:
 
     def with_spec(self, **changes: Any) -> Self:
         return replace(self, spec=self.spec.model_copy(update=changes))
+
+    def on_trial(self) -> Self:
+        """The same, allowed to run in any precision, so that it can be measured."""
+        return self.with_spec(precisions={"int8": Agreement(rows=0, changed=0)})
 
     def build_head(self, dropout: float = 0.0, where: Path | str = "the head") -> Head:
         with torch.device("meta"):

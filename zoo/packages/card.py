@@ -33,6 +33,10 @@ def model_card(spec: Spec, record: dict[str, Any]) -> str:
             "Temperatures",
             ", ".join(f"{kind} {value:.3f}" for kind, value in spec.temperatures.items()) or "1",
         ],
+        *(
+            [f"In {dtype}", f"{check.changed} of {check.rows} calibration answers differ from fp32"]
+            for dtype, check in spec.precisions.items()
+        ),
     ]
     scores = [[split, *(number(own[name]) for name in SCORES)] for split, own in record["scores"].items()]
     sections = [

@@ -9,7 +9,7 @@ from zoo.model.decider import Decider
 from zoo.plugins import CheckError, WindowError
 
 PROBES = "probes.json"
-TOLERANCE = {"fp32": 0.002, "bf16": 0.08}
+TOLERANCE = {"fp32": 0.002, "bf16": 0.08, "int8": 0.08}
 
 # Made up, so that no training row travels with a package.
 STATES = ("My order came late, but the shoes are lovely.", {"item": "kettle", "status": "broken"})

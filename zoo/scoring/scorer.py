@@ -14,6 +14,7 @@ from zoo.data.rows import Row, rows_digest
 from zoo.files import write_json
 from zoo.model.answers import Floats, softmax
 from zoo.model.decider import Decider
+from zoo.model.precision import permitted
 from zoo.model.sight import storing
 from zoo.model.spec import Spec
 from zoo.model.weights import Weights
@@ -28,7 +29,8 @@ class Scorer:
     """`key` names the weights. The torso is loaded only when something must be computed."""
 
     def __init__(self, weights: Weights, key: str, device: Device, name: str) -> None:
-        self.weights, self.key, self.device, self.name = weights, key, device, name
+        self.weights, self.key, self.name = weights, key, name
+        self.device = permitted(weights.spec, device, name)
 
     @cached_property
     def _loaded(self) -> Decider:
@@ -61,7 +63,9 @@ class Scorer:
         return [None if row is None else np.array(row) for row in stored]
 
     def probabilities(self, rows: Sequence[Row], split: str) -> list[list[float] | None]:
-        return calibrated(self.weights.spec, rows, self.logits(rows, split) if rows else [])
+        return calibrated(
+            self.weights.spec, rows, self.logits(rows, split) if rows else [], self.device.dtype
+        )
 
     def predictions(self, rows: Sequence[Row], split: str = "rows") -> list[Prediction]:
         """A row with images is also asked without them, to see how sure the model is when blind."""
@@ -76,9 +80,13 @@ class Scorer:
         ]
 
 
-def calibrated(spec: Spec, rows: Sequence[Row], logits: Sequence[Floats | None]) -> list[list[float] | None]:
+def calibrated(
+    spec: Spec, rows: Sequence[Row], logits: Sequence[Floats | None], dtype: str = "fp32"
+) -> list[list[float] | None]:
     return [
-        None if own is None else softmax(own, spec.temperature(row.question.type, bool(row.images))).tolist()
+        None
+        if own is None
+        else softmax(own, spec.temperature(row.question.type, bool(row.images), dtype)).tolist()
         for row, own in zip(rows, logits, strict=True)
     ]
 

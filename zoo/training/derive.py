@@ -10,7 +10,7 @@ from zoo.data.datasets import evaluation_rows, read_dataset
 from zoo.data.rows import Row
 from zoo.data.splits import apart_from
 from zoo.files import digest_of
-from zoo.hardware import choose_device
+from zoo.hardware import choose_device, refuse_int8
 from zoo.kinds import KINDS, Kind
 from zoo.model.dense import merged
 from zoo.model.spec import Spec
@@ -20,6 +20,7 @@ from zoo.packages.writing import package
 from zoo.plugins.errors import InputError, unknown
 from zoo.registry import Registry, read_registry
 from zoo.registry.schema import check_name
+from zoo.scoring.agreement import check_precisions
 from zoo.scoring.metrics import metrics
 from zoo.scoring.scorer import Scorer
 from zoo.training.averaging import HeadChoice, average
@@ -65,10 +66,12 @@ def calibrate(
         raise InputError(f"{data}: its rows form one cluster, so there is no second half to check on")
     fitted, checked = ([rows[index] for index in np.flatnonzero(half)] for half in (first, ~first))
     scorer = found.scorer(device, precision)
+    refuse_int8(scorer.device)
     old, before = scorer.weights.spec, metrics(scorer.predictions(checked, "the checking half"))
     scorer.weights, faults = refit(
         scorer.weights, fitted, scorer.logits(fitted, "the fitting half"), FIXES[fix.lower()]
     )
+    check_precisions(scorer, checked)
     new, after = scorer.weights.spec, metrics(scorer.predictions(checked))
     record = {
         **found.record,
@@ -93,6 +96,7 @@ def calibrate(
         "previous_image_temperatures": old.image_temperatures,
         "before": before,
         "after": after,
+        "precisions": {dtype: check.model_dump() for dtype, check in new.precisions.items()},
         "faults": faults,
     }
 
@@ -122,9 +126,10 @@ def soup(
     check_name_for(name, key, registry, replace)
     rows = _calibration_rows(data, registry, weights.spec, seen)[0] if data else []
     with scratch_folder() as scratch:
-        weights = merged(weights, scratch) if dense else weights
+        weights = (merged(weights, scratch) if dense else weights).with_spec(precisions={})
         scorer = Scorer(weights, key, choose_device(device, precision), name)
         scorer.weights, faults = refit(weights, rows, scorer.logits(rows, "calibration") if rows else [])
+        check_precisions(scorer, rows)
         record = {"soup": [{"model": m.reference, **m.record} for m in members], "run": key, "scores": {}}
         digest = package(scorer, record, seen)
     return {

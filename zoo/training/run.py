@@ -9,6 +9,7 @@ from typing import Any
 from zoo.data.rows import form_of, rows_digest
 from zoo.data.splits import Splits, apart_from, sample, seen_marks
 from zoo.files import digest_of
+from zoo.hardware import refuse_int8
 from zoo.model.spec import VisionSpec
 from zoo.model.tensors import Tensors, read_tensors
 from zoo.model.weights import PROJECTOR, Weights
@@ -16,6 +17,7 @@ from zoo.packages.writing import package
 from zoo.plugins import Device
 from zoo.registry.bases import Pinned
 from zoo.registry.recipes import ARCHITECTURE
+from zoo.scoring.agreement import check_precisions
 from zoo.scoring.metrics import metrics
 from zoo.scoring.scorer import Scorer
 from zoo.store import Step
@@ -53,6 +55,7 @@ class Run:
         title: str,
         depths: Sequence[int] = (),
     ) -> None:
+        refuse_int8(device)
         self.course, self.splits, self.seed, self.device = course, splits, seed, device
         self.title, self.depths = title, list(depths)
 
@@ -148,7 +151,7 @@ class Run:
     def scorer(self, number: int, head: int = 0) -> Scorer | None:
         weights, keys = self.after(number, head)[0], [lesson.step.key for lesson in self.lessons[number]]
         key = digest_of([keys, head]) if number >= 0 else self.first_weights
-        return Scorer(weights, key, self.device, self.title) if weights else None
+        return Scorer(weights.with_spec(precisions={}), key, self.device, self.title) if weights else None
 
     def text_scores(self) -> dict[str, Any] | None:
         """Text metrics, with no temperature, before the first image stage and at the end: one can cost text skill."""
@@ -194,6 +197,8 @@ class Run:
         """The trained model with its temperatures, and any faults of the calibration rows."""
         scorer, rows = self.finished(head), sample(self.splits.calibration, MAX_CALIBRATION_ROWS)
         scorer.weights, faults = refit(scorer.weights, rows, scorer.logits(rows, "calibration"))
+        if not self.depths:  # a sweep packages nothing
+            check_precisions(scorer, rows)
         return scorer, faults
 
     @cached_property

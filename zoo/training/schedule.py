@@ -14,6 +14,7 @@ from zoo.registry.recipes import Settings
 
 WANTED_DRAWS = 1800
 MAX_EPOCHS = 10
+ROWS_TOGETHER = 4
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,25 @@ def draw(row: Row, settings: Settings, seed: str) -> Draw:
     return Draw(row, Asked(question, order))
 
 
+def _state_by_state(order: list[int], states: Sequence[object]) -> list[int]:
+    """Bring a few rows of one state together, so that a causal torso can run it once for them."""
+    runs: list[list[int]] = []
+    open_runs: dict[object, list[int]] = {}
+    for index in order:
+        run = open_runs.get(states[index])
+        if run is None or len(run) == ROWS_TOGETHER:
+            runs.append(run := [])
+            open_runs[states[index]] = run
+        run.append(index)
+    return [index for run in runs for index in run]
+
+
 def _draws(rows: Sequence[Row], settings: Settings, seed: str) -> Iterator[tuple[int, Draw]]:
+    states = [str(row.state) if row.state and not row.images else index for index, row in enumerate(rows)]
     for epoch in count():
         order = list(range(len(rows)))
         random.Random(f"{seed} {epoch}").shuffle(order)
-        for index in order:
+        for index in _state_by_state(order, states):
             yield index, draw(rows[index], settings, f"{seed} {epoch}")
 
 

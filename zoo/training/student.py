@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -10,15 +11,18 @@ from zoo.model.adapter import PREFIX, Adapter, adapted, is_linear, is_transposed
 from zoo.model.heads import HEADS, SideBySide
 from zoo.model.network import read_states
 from zoo.model.prompts import Prompt, Prompter
+from zoo.model.sharing import joined
 from zoo.model.sight import Sight
 from zoo.model.spec import HeadSpec, Spec, VisionSpec
 from zoo.model.tensors import Tensors, snapshot
 from zoo.model.tokens import Tokens
 from zoo.model.weights import Weights
 from zoo.plugins import Device, InputError, Torso, WindowError
+from zoo.plugins.batch import Batch, Tree
 from zoo.plugins.errors import located
 from zoo.registry.bases import Pinned
 from zoo.registry.recipes import Settings
+from zoo.training.compiling import compile_parts
 from zoo.training.learner import Group, Learner
 from zoo.training.losses import Targets
 from zoo.training.schedule import Draw
@@ -146,9 +150,28 @@ class Student(Learner):
 
     def logits(self, prompts: Sequence[Prompt]) -> Sequence[torch.Tensor]:
         """Each head's logits."""
+        shared, order = joined(prompts)
         with self.torso.tapped(self.depths), self.autocast():
-            states = read_states(self.torso, prompts, self.sight)
-        return states.logits(SideBySide(list(self.heads))).unbind(-1)
+            states = read_states(self.torso, shared, self.sight)
+        return states.logits(SideBySide(list(self.heads)))[order].unbind(-1)
+
+    def compile(self) -> bool:
+        """Returns whether the compiled torso passed its check, which runs with dropout off."""
+        batch = Batch([Tree.plain(range(start, 2 * start)) for start in (17, 23)])
+        dropouts = [
+            own for own in self.torso.layers.modules() if isinstance(own, nn.Dropout) and own.training
+        ]
+
+        def gradients() -> Sequence[torch.Tensor]:
+            with self.autocast():
+                states = self.torso.encode(batch, np.arange(len(batch))).float()
+            pull = torch.arange(states.numel(), device=states.device).sin().view_as(states)
+            return torch.autograd.grad(states, list(self.factors.values()), pull, materialize_grads=True)
+
+        nn.ModuleList(dropouts).eval()
+        is_compiled = compile_parts(self.torso.layers, gradients, self.device.dtype)
+        nn.ModuleList(dropouts).train()
+        return is_compiled
 
     def weights(self, index: int = 0) -> Weights:
         """The model that ends at one head."""

@@ -1,0 +1,68 @@
+"""Linear layers on oneDNN's own weight layout, for a model that only answers."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from zoo.model.adapter import is_linear, is_transposed
+
+Forward = Callable[[torch.Tensor], torch.Tensor]
+
+
+def matrix_of(module: Any) -> torch.Tensor:
+    """Outputs by inputs."""
+    return module.weight.T if is_transposed(module) else module.weight
+
+
+@contextmanager
+def watching(layers: nn.Module, on_call: Callable[[nn.Module, torch.Tensor], None]) -> Iterator[None]:
+    """Report each linear layer that is called. One whose weight is only read, by its parent, must be left alone."""
+    with ExitStack() as hooks:
+        for module in filter(is_linear, layers.modules()):
+            hook = module.register_forward_pre_hook(lambda own, arguments: on_call(own, arguments[0]))
+            hooks.callback(hook.remove)
+        yield
+
+
+def take_over(module: Any, forward: Forward) -> None:
+    """The weight is freed. What stands in has its shape and dtype, and any use of its values gives NaN."""
+    hollow = module.weight.new_full((), torch.nan).expand_as(module.weight)
+    module.forward, module.weight = forward, nn.Parameter(hollow, requires_grad=False)
+
+
+def _packed(matrix: torch.Tensor, bias: torch.Tensor | None) -> Forward:
+    weight = torch.ops.mkldnn._reorder_linear_weight(matrix.contiguous(), None)
+    return partial(_packed_product, weight, bias)
+
+
+def _packed_product(weight: torch.Tensor, bias: torch.Tensor | None, inputs: torch.Tensor) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+@cache
+def can_pack(dtype: torch.dtype) -> bool:
+    """These are the operators of torch's own compiler, with no promise of stability, so each is tried first."""
+    generator = torch.Generator().manual_seed(0)
+    matrix, bias, rows = (
+        torch.randn(size, generator=generator).to(dtype) for size in ((80, 96), 80, (7, 96))
+    )
+    try:
+        found = _packed(matrix, bias)(rows)
+    except (RuntimeError, AttributeError):
+        return False
+    expected = nn.functional.linear(rows.float(), matrix.float(), bias.float())
+    return bool((found - expected).norm() <= max(1e-5, torch.finfo(dtype).eps) * expected.norm())
+
+
+@torch.no_grad()
+def pack(layers: nn.Module, exercise: Callable[[], object]) -> None:
+    """Lay each weight out once, and not anew in every product. `exercise` runs the model."""
+    called: dict[Any, None] = {}
+    with watching(layers, lambda module, _inputs: called.setdefault(module)):
+        exercise()
+    for module in called:
+        take_over(module, _packed(matrix_of(module), module.bias))

@@ -1,0 +1,51 @@
+"""`torch.compile` for the parts of a layer that are many small passes over memory: norms and the MLP.
+
+Attention stays as it is, since its blocks change with every batch. All layers share each compiled part, and
+torch keeps those in its cache on disk.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import nn
+
+from zoo.plugins import Device
+from zoo.progress import say
+
+PARTS = ("MLP", "LayerFF", "RMSNorm", "RMSNormGated")
+WORTHWHILE_FLOPS = {"cpu": 2e14, "gpu": 5e16}
+"""A run of this size repays the minute or so that compiling takes."""
+TOLERANCE = {"fp32": 1e-3, "bf16": 0.1}
+
+
+def is_worthwhile(flops: float, device: Device) -> bool:
+    return flops >= WORTHWHILE_FLOPS["gpu" if device.is_gpu else "cpu"]
+
+
+def _parts(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        yield from [child] if type(child).__name__.endswith(PARTS) else _parts(child)
+
+
+def compile_parts(layers: nn.Module, gradients: Callable[[], Sequence[torch.Tensor]], dtype: str) -> bool:
+    """Keep the compiled parts only if `gradients` gives what it gave before. Returns whether they are kept."""
+    parts = [part for part in _parts(layers) if "forward" not in vars(part)]
+    if not parts:
+        return False
+
+    def flat() -> torch.Tensor:
+        return torch.cat([values.flatten() for values in gradients()])
+
+    plain = flat()
+    for part in parts:
+        part.forward = torch.compile(part.forward, dynamic=True)
+    try:
+        if (flat() - plain).norm() <= TOLERANCE[dtype] * plain.norm():
+            return True
+        cause = "its gradients differ from the plain ones"
+    except Exception as error:  # no compiler, or one that fails on this model
+        cause = str(error).strip().partition("\n")[0]
+    for part in parts:
+        del part.forward
+    say(f"Training without torch.compile: {cause}")
+    return False
