@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import ANY
 
 import datasets
 import pytest
@@ -316,7 +317,7 @@ def test_a_hub_source_is_pinned_at_first_use_and_then_needs_no_hub(monkeypatch, 
     assert planned_rows(["pets"], read_registry()) == 4
     drawn = datasets.Dataset.from_list(PETS).shuffle(seed=0)[:4]["text"]
     assert [row.state for row in built("pets")] == drawn
-    assert calls == [("someone/pets", "tame", {"split": "test", "revision": COMMIT})]
+    assert calls == [("someone/pets", "tame", {"split": "test", "revision": COMMIT, "cache_dir": ANY})]
     assert json.loads((home / "revisions.json").read_text()) == {"datasets/someone/pets@main": COMMIT}
 
     monkeypatch.setattr("huggingface_hub.HfApi.dataset_info", None)
