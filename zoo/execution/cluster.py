@@ -11,7 +11,7 @@ from unittest.mock import patch
 import torch
 
 from zoo.execution.orders import RETRIES, Parcel, open_parcel
-from zoo.execution.signals import handling
+from zoo.execution.signals import handling, holding
 from zoo.plugins import CheckError
 from zoo.plugins.errors import library
 from zoo.progress import say
@@ -74,25 +74,29 @@ class RayExecutor:
         on_gpu = any(node.get("GPU") for node in nodes) if self.on_gpu is None else self.on_gpu
         # A task that asks for more than any node has would wait for ever.
         cpus = min(torch.get_num_threads(), max(int(node.get("CPU", 0)) for node in nodes)) or 1
-        task = ray.remote(num_cpus=1 if on_gpu else cpus, num_gpus=int(on_gpu), max_retries=RETRIES)(
+        remote = ray.remote(num_cpus=1 if on_gpu else cpus, num_gpus=int(on_gpu), max_retries=RETRIES)(
             open_parcel
         )
         shared = {splits: ray.put(splits) for splits in {parcel.splits for parcel in parcels}}
         for index, parcel in enumerate(parcels):
-            named = task.options(name=parcel.title)
+            named = remote.options(name=parcel.title)
             self.pending[named.remote(parcel.order, shared[parcel.splits], "cuda" if on_gpu else "cpu")] = (
                 index
             )
         errors: list[Exception | None] = [None] * len(parcels)
-        while self.pending:
-            (ready,), _ = ray.wait(list(self.pending))
-            index = self.pending.pop(ready)
-            try:
-                errors[index] = ray.get(ready)
-            except ray.exceptions.RayError as error:
-                cause = str(getattr(error, "cause", None) or error).strip().splitlines()[0]
-                errors[index] = CheckError(f"Ray gave up on its task: {cause.rstrip('.')}")
+        with holding() as held:  # inside a call of Ray's, any exit would get the code 1
+            while self.pending:
+                for task in ray.wait(list(self.pending), timeout=1)[0]:
+                    errors[self.pending.pop(task)] = self._outcome(task)
+                held.release()
         return errors
+
+    def _outcome(self, task: Any) -> Exception | None:
+        try:
+            return self.ray.get(task)
+        except self.ray.exceptions.RayError as error:
+            cause = str(getattr(error, "cause", None) or error).strip().partition("\n")[0]
+            return CheckError(f"Ray gave up on its task: {cause.rstrip('.')}")
 
     def close(self) -> None:
         with self.stack:
