@@ -100,9 +100,11 @@ def test_an_interrupted_clean_leaves_no_half_of_a_step(step, monkeypatch):
     assert clean.clean()["removed"] and not list(step.folder.parent.iterdir())
 
 
-def test_runs_of_a_newer_format_are_refused_by_name(cli, step, home):
+def test_runs_of_a_newer_format_are_refused_by_name(cli, step, home, trained):
+    model, rows = trained("llama"), write_lines("rows.jsonl", toy_rows(3, seed=5))
     (home / "runs" / "v2").mkdir()
-    assert f"{home / 'runs' / 'v2'} has format 2" in cli("clean", "--yes", code=2).err
+    for arguments in (("clean", "--yes"), ("eval", model, rows)):
+        assert f"{home / 'runs' / 'v2'} has format 2" in cli(*arguments, code=2).err
     assert len(list(home.rglob("weights"))) == 1
 
 
