@@ -1,14 +1,16 @@
-"""Commands that look at the registry and the plugins. None imports torch."""
+"""Commands that look at the registry. None imports torch."""
 
 from typing import Annotated, Any
 
 import typer
 
+from zoo.cli import data, doctor, machine, models, plugins, refining, serving, sharing, training
 from zoo.cli.common import AsJson, emit, print_table
+from zoo.cli.completion import complete_names
 from zoo.plugins.errors import unknown
 
 app = typer.Typer()
-plugin_app = typer.Typer(help="Work with plugins.", no_args_is_help=True)
+plugin_app = plugins.app
 
 
 @app.command("list")
@@ -43,31 +45,16 @@ def list_entries(
 
 
 @app.command()
-def show(name: str, as_json: AsJson = False) -> None:
+def show(entry: Annotated[str, typer.Argument(metavar="NAME")], as_json: AsJson = False) -> None:
     """Show a registry entry, and what follows from it."""
     import tomlkit
 
     from zoo.cli.describe import describe, without_none
 
-    emit(lambda: describe(name), as_json, lambda entry: print(tomlkit.dumps(without_none(entry)), end=""))
+    emit(lambda: describe(entry), as_json, lambda shown: print(tomlkit.dumps(without_none(shown)), end=""))
 
 
-@plugin_app.command("list")
-def list_plugins(as_json: AsJson = False) -> None:
-    """List the plugins, with the reason for any that cannot be loaded."""
-    from zoo.plugins.manager import plugins
-
-    def work() -> dict[str, Any]:
-        return {
-            name: {"origin": found.origin, "error": found.fault, "hooks": [] if found.fault else found.hooks}
-            for name, found in plugins().items()
-        }
-
-    def show(listing: dict[str, Any]) -> None:
-        rows = [
-            [name, own["origin"], f"failed: {own['error']}" if own["error"] else ", ".join(own["hooks"])]
-            for name, own in listing.items()
-        ]
-        print_table(["plugin", "from", "hooks"], rows)
-
-    emit(work, as_json, show)
+app.add_typer(doctor.app)
+complete_names(
+    app, plugin_app, *(own.app for own in (training, refining, models, sharing, serving, machine, data))
+)

@@ -1,0 +1,105 @@
+"""Commands for those who use or write plugins."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from zoo.cli.common import AsJson, emit, print_table
+from zoo.plugins.errors import InputError
+
+app = typer.Typer(help="List, start and check plugins.", no_args_is_help=True)
+
+SLOW_SECONDS = 1.0
+
+
+@app.command("list")
+def list_plugins(as_json: AsJson = False) -> None:
+    """List the plugins, with the reason for any that is slow or cannot be loaded."""
+    emit(listing, as_json, print_listing)
+
+
+def listing() -> dict[str, Any]:
+    from zoo.plugins.manager import plugins
+
+    return {
+        name: {
+            "origin": found.origin,
+            "error": found.fault,
+            "hooks": [] if found.fault else found.hooks,
+            "import_seconds": round(found.seconds, 2),
+        }
+        for name, found in plugins().items()
+    }
+
+
+def print_listing(plugins: dict[str, Any]) -> None:
+    rows = []
+    for name, own in plugins.items():
+        state = f"failed: {own['error']}" if own["error"] else ", ".join(own["hooks"])
+        if own["import_seconds"] >= SLOW_SECONDS:
+            state += f" (slow: its import takes {own['import_seconds']:.0f} s; move that work into its hooks)"
+        rows.append([name, own["origin"], state])
+    print_table(["plugin", "from", "hooks"], rows)
+
+
+@app.command()
+def new(
+    name: Annotated[str, typer.Argument(help="Of the plugin, and of its first registry entry.")],
+    out: Annotated[Path | None, typer.Option(help="The package's folder. By default, zoo-NAME.")] = None,
+    kind: Annotated[str, typer.Option(help="torso or vision.")] = "torso",
+    as_json: AsJson = False,
+) -> None:
+    """Write an installable plugin package, with a test that passes."""
+    from zoo.plugins.scaffold import write_plugin
+    from zoo.registry import read_registry
+
+    folder = out or Path(f"zoo-{name}")
+
+    def work() -> dict[str, Any]:
+        entries = read_registry().vision if kind == "vision" else read_registry().bases
+        if name in entries and entries[name].plugin != name:
+            raise InputError(
+                f"the registry has {name!r} already, and the plugin would replace it; choose another name"
+            )
+        return {"folder": str(folder), "files": list(map(str, write_plugin(name, kind, folder)))}
+
+    emit(work, as_json, lambda made: print(*made["files"], f"\nNext: see {folder / 'README.md'}", sep="\n"))
+
+
+@app.command()
+def check(
+    base: Annotated[str, typer.Argument(help="A registry name, a Hub id or a folder.")],
+    plugin: Annotated[str | None, typer.Option(help="Use this plugin, not the base's own.")] = None,
+    vision: Annotated[
+        str | None, typer.Option(help="Also check this adapter from `zoo list vision`.")
+    ] = None,
+    layers: Annotated[
+        int | None,
+        typer.Option(min=1, help="The cut that is compared and trained. By default, a shallow one."),
+    ] = None,
+    only: Annotated[
+        list[str] | None, typer.Option(help="Run only this check. Repeat it for several.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run the conformance kit on a base. Each failure names the hook to fix."""
+    from zoo.registry import read_registry
+    from zoo.registry.bases import NamedBase
+
+    NamedBase.find(base, read_registry())  # a wrong name is refused before torch is imported
+    from zoo.conformance import check
+
+    options: dict[str, Any] = {"plugin": plugin, "vision": vision, "layers": layers, "only": only or ()}
+    if not emit(lambda: check(base, **options), as_json, _show_checks)["passed"]:
+        raise typer.Exit(1)
+
+
+def _show_checks(report: dict[str, Any]) -> None:
+    rows = [
+        [name, own["status"], own["detail"] + (f"; fix `{own['hook']}`" if own["hook"] else "")]
+        for name, own in report["checks"].items()
+    ]
+    print_table(["check", "result", ""], rows)
+    verdict = "conforms" if report["passed"] else "does not conform"
+    print(f"\n{report['base']}, with the plugin {report['plugin']}, {verdict}.")
