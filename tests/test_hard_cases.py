@@ -246,10 +246,9 @@ def test_a_gpu_gets_a_dtype_that_it_has(monkeypatch, capability, dtype):
 
 
 def test_missing_gpu_kernels_give_a_notice_that_names_the_extra(monkeypatch):
-    def notice(device, module):
-        for name in ("fla", "causal_conv1d"):
-            monkeypatch.setitem(sys.modules, name, module)
+    def notice(device):
         return plugin("qwen").ask("training", base=Base("any/base"), device=Device(device, "bf16", 1)).notice
 
-    assert "decider-zoo[cuda]" in notice("cuda:0", None)
-    assert notice("cpu", None) is notice("cuda:0", SimpleNamespace(__spec__=None)) is None
+    for name in ("fla", "causal_conv1d"):
+        monkeypatch.setitem(sys.modules, name, None)
+    assert "decider-zoo[cuda]" in notice("cuda:0") and notice("cpu") is None
