@@ -22,7 +22,7 @@ def model_card(spec: Spec, record: dict[str, Any]) -> str:
         metadata["base_model_relation"] = "finetune" if spec.merged else "adapter"
     if record.get("license"):
         metadata["license"] = record["license"].lower()
-    facts = [
+    facts: list[list[Any]] = [
         ["Base", origin["source"] if origin["revision"] else spec.base.name],
         ["Revision", origin["revision"] or f"SHA-256 {spec.base.sha256}"],
         ["Images", f"yes, through {spec.vision.name}" if spec.vision else "no"],
