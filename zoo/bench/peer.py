@@ -1,25 +1,49 @@
-"""The `strands-decider` package, answering in a process of its own: nothing of ours can help or slow it."""
+"""The programs that run `strands-decider`. Nothing of it is imported here."""
 
 import json
-import subprocess
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
-from zoo.plugins.errors import CheckError
+from zoo.data.rows import Row
+from zoo.model.layouts import Strands
 
-PROGRAM = """
+COMMAND = "from strands_decider.cli import app; app()"
+
+ANSWERING = """
 import json, sys
 answers, sys.stdout = sys.stdout, sys.stderr
 from strands_decider.infer import load_engine
 from strands_decider.schema import SystemOneRequest
 engine = load_engine(sys.argv[1], device=sys.argv[2])
 for line in sys.stdin:
-    replies = [engine.evaluate(SystemOneRequest(**request)).model_dump() for request in json.loads(line)]
+    replies = [engine.evaluate(SystemOneRequest(**own)).model_dump() for own in json.loads(line)["requests"]]
     print(json.dumps(replies), file=answers, flush=True)
+"""
+
+# Its own `train`, held after each optimiser step until its next turn.
+TRAINING = """
+import json, sys
+from functools import partial
+answers, sys.stdout = sys.stdout, sys.stderr
+sys.path.insert(0, sys.argv[1])
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from training import train
+train.StrandsDeciderConfig = partial(train.StrandsDeciderConfig, torch_dtype=sys.argv[2], lora_dropout=0.0)
+forward, tokens = train.StrandsDeciderModel.forward, []
+def counted(model, **batch):
+    tokens.append(int(batch["attention_mask"].sum()))
+    return forward(model, **batch)
+def wait(*_):
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    print(json.dumps({"tokens": sum(tokens)}), file=answers, flush=True)
+    tokens.clear()
+    sys.stdin.readline()
+train.StrandsDeciderModel.forward = counted
+register_optimizer_step_post_hook(wait)
+sys.stdin.readline()
+train.train(train.TrainConfig(**json.loads(sys.argv[3])))
 """
 
 
@@ -27,23 +51,16 @@ def is_installed() -> bool:
     return find_spec("strands_decider") is not None
 
 
-@contextmanager
-def peer(checkpoint: Path, device: str) -> Iterator[Callable[[list[dict[str, Any]]], list[dict[str, Any]]]]:
-    """Yields a function from requests to the peer's replies, with its default settings."""
-    log = checkpoint.with_suffix(".log")
-    command = [sys.executable, "-c", PROGRAM, str(checkpoint), device]
-    with (
-        log.open("w") as errors,
-        subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, text=True
-        ) as process,
-    ):
-
-        def ask(requests: list[dict[str, Any]]) -> list[dict[str, Any]]:
-            assert process.stdin and process.stdout
-            print(json.dumps(requests), file=process.stdin, flush=True)
-            if not (line := process.stdout.readline()):
-                raise CheckError(f"the peer stopped: {log.read_text().strip().rpartition(chr(10))[2]}")
-            return json.loads(line)
-
-        yield ask
+def write_examples(rows: list[Row], path: Path) -> None:
+    """Rows as its trainer reads them."""
+    examples = (
+        {
+            "kind": row.question.type,
+            "state": row.state,
+            "instructions": row.question.instructions,
+            "options": list(zip(row.question.names, Strands.descriptions(row.question), strict=True)),
+            "label": row.gold,
+        }
+        for row in rows
+    )
+    path.write_text("".join(json.dumps(example) + "\n" for example in examples))

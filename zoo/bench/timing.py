@@ -17,11 +17,13 @@ from zoo.scoring.scorer import request_for
 LATENCY_REQUESTS = 24
 
 
-def interleaved(jobs: Mapping[str, Callable[[Any], object]], inputs: Sequence[Any]) -> dict[str, list[float]]:
+def interleaved(
+    jobs: Mapping[str, Callable[[Any], object]], inputs: Sequence[Any], warms_up: bool = True
+) -> dict[str, list[float]]:
     """Each job's seconds on each input, after one untimed call. Who goes first rotates."""
     names = list(jobs)
     seconds: dict[str, list[float]] = {name: [] for name in names}
-    for job in jobs.values():
+    for job in jobs.values() if warms_up else ():
         job(inputs[0])
     for number, value in enumerate(inputs):
         first = number % len(names)
@@ -30,6 +32,11 @@ def interleaved(jobs: Mapping[str, Callable[[Any], object]], inputs: Sequence[An
             jobs[name](value)
             seconds[name].append(time.perf_counter() - started)
     return seconds
+
+
+def ratio(slow: Sequence[float], fast: Sequence[float]) -> float:
+    """The median of the rounds' ratios."""
+    return median(theirs / ours for theirs, ours in zip(slow, fast, strict=True))
 
 
 def latencies(deciders: Mapping[str, Decider | RemoteScorer], rows: Sequence[Row]) -> dict[str, float | None]:

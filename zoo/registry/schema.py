@@ -56,6 +56,8 @@ class BaseEntry(Entry):
     plugin: str | None = None
     options: dict[str, Any] = {}
     shape: Shape | None = None
+    stand_in: dict[str, Any] = {}
+    """Config keys from which `zoo bench --random` builds the same layers."""
     license: str | None = None
     description: str = ""
 

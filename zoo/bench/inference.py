@@ -1,0 +1,97 @@
+"""Milliseconds a request, on four workloads."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from statistics import median
+from typing import Any
+
+from zoo.bench.processes import Process
+from zoo.bench.subject import PEER, ZOO, Subject
+from zoo.bench.timing import interleaved, ratio
+from zoo.bench.workloads import workloads
+from zoo.data.questions import Request
+from zoo.hardware import matmul_rate
+from zoo.model import int8
+from zoo.progress import say
+
+INT8, COMPACT = "zoo, int8", "zoo, compact"
+GPU_WARM_UPS = 4
+"""A CUDA graph is captured on a length's second use, and checked on its third."""
+
+Requests = list[dict[str, Any]]
+
+
+def time_inference(subject: Subject, rounds: int, profiles: bool) -> dict[str, Any]:
+    device, prompter = subject.device, subject.prompter
+    by_round = [workloads(prompter.tokens, prompter.spec.window, seed) for seed in range(rounds + 1)]
+    spare = by_round.pop()
+    sides = {INT8: subject.answering(dtype="int8")} if _can_add_int8(subject) else {}
+    sides |= {ZOO: subject.answering()}
+    sides |= {f"zoo, {subject.cut} layers": subject.answering("cut")} if subject.cut else {}
+    sides |= {} if subject.peer_absent else {PEER: subject.answering(PEER)}
+    with ExitStack() as stack:
+        processes, memory = {}, {}
+        for name, side in sides.items():  # one by one, since loading takes more memory than answering
+            processes[name] = stack.enter_context(side)
+            _ask(processes[name], spare["short"])
+            memory[name] = processes[name].memory()
+        jobs = {name: partial(_ask, process) for name, process in processes.items()}
+        jobs[COMPACT] = partial(_ask, processes[ZOO], compact=True)
+        results = {}
+        for workload in spare:
+            say(f"Timing {subject.base.name}: {workload}")
+            for job in [*jobs.values()] * GPU_WARM_UPS if device.is_gpu else ():
+                for own in (spare, *by_round):
+                    job(own[workload])
+            results[workload] = _compare(subject, jobs, [own[workload] for own in by_round])
+            for name in processes.keys() & {ZOO, INT8} if profiles else ():
+                found = _ask(processes[name], spare[workload], profile=True)
+                results[workload].setdefault("profiles", {})[name] = found
+        for name, process in processes.items():
+            loaded, now = memory[name], process.memory()
+            memory[name] = loaded and now and {"loaded_mb": loaded["now_mb"], "peak_mb": now["peak_mb"]}
+    return {"workloads": results, "memory": memory}
+
+
+def _can_add_int8(subject: Subject) -> bool:
+    return not subject.device.is_gpu and subject.device.dtype != "int8" and int8.is_available()
+
+
+def _ask(process: Process, requests: Requests, **flags: bool) -> Any:
+    return process.ask({"requests": requests, **flags})
+
+
+def _compare(subject: Subject, jobs: dict[str, Any], inputs: list[Requests]) -> dict[str, Any]:
+    replies: dict[str, list[Any]] = {name: [] for name in jobs}
+
+    def keeping(name: str) -> Callable[[Requests], None]:
+        return lambda requests: replies[name].extend(jobs[name](requests))
+
+    seconds = interleaved({name: keeping(name) for name in jobs}, inputs, warms_up=False)
+    tokens = sum(reply["usage"]["input_tokens"] for reply in replies[ZOO])
+    questions = [q for own in inputs for raw in own for q in Request.parse(raw, {}).questions.values()]
+    flops = subject.forward_flops(tokens, sum(len(question.names) + 1 for question in questions))
+    same_work = [name for name in (ZOO, INT8) if name in jobs]
+    result: dict[str, Any] = {
+        "tokens": round(tokens / len(inputs)),
+        "ms": {name: 1000 * median(own) for name, own in seconds.items()},
+        "share_of_matmul": {
+            name: flops / sum(seconds[name]) / matmul_rate(subject.device) for name in same_work
+        },
+        "gain": {name: ratio(seconds[ZOO], seconds[name]) for name in jobs if name not in (ZOO, PEER)},
+    }
+    if PEER in jobs:
+        result["speedup"] = {name: ratio(seconds[PEER], seconds[name]) for name in same_work}
+        result["largest_difference"] = {name: _difference(replies[name], replies[PEER]) for name in same_work}
+    return result
+
+
+def _difference(ours: list[Any], theirs: list[Any]) -> float:
+    def numbers(replies: list[Any]) -> list[float]:
+        answers = [answer for reply in replies for answer in reply["answers"].values()]
+        return [
+            p for own in answers for p in ([own["noul"]] if "noul" in own else own["probabilities"].values())
+        ]
+
+    return max(abs(a - b) for a, b in zip(numbers(ours), numbers(theirs), strict=True))

@@ -1,0 +1,56 @@
+"""Each side of a comparison runs in a process of its own, so that none can help or slow another."""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from zoo.plugins.errors import CheckError
+
+
+class Process:
+    def __init__(self, name: str, child: subprocess.Popen[str], log: IO[str]) -> None:
+        self.name, self.child, self._log = name, child, log
+
+    def ask(self, message: Any) -> Any:
+        """One line of JSON in, and one out."""
+        assert self.child.stdin and self.child.stdout
+        try:
+            print(json.dumps(message), file=self.child.stdin, flush=True)
+        except BrokenPipeError:
+            raise self.stopped() from None
+        if not (line := self.child.stdout.readline()):
+            raise self.stopped()
+        return json.loads(line)
+
+    def stopped(self) -> CheckError:
+        code = self.child.wait()
+        self._log.seek(0)
+        last = self._log.read().strip().rpartition("\n")[2]
+        return CheckError(f"{self.name} stopped with exit code {code}: {last}")
+
+    def memory(self) -> dict[str, float] | None:
+        """Resident megabytes, now and at their peak. Only Linux tells."""
+        status = Path(f"/proc/{self.child.pid}/status")
+        if not status.exists():
+            return None
+        sizes = dict(re.findall(r"(Vm\w+):\s+(\d+) kB", status.read_text()))
+        return {"now_mb": int(sizes["VmRSS"]) / 1024, "peak_mb": int(sizes["VmHWM"]) / 1024}
+
+
+@contextmanager
+def python(name: str, *arguments: Any) -> Iterator[Process]:
+    command, pipe = [sys.executable, *map(str, arguments)], subprocess.PIPE
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, text=True) as child,
+    ):
+        try:
+            yield Process(name, child, log)
+        finally:
+            child.kill()

@@ -1,0 +1,35 @@
+"""Seconds from a cold process to its first output."""
+
+import subprocess
+import sys
+from functools import partial
+from statistics import median
+from typing import Any
+
+from zoo.bench import peer
+from zoo.bench.subject import PEER, ZOO, Subject
+from zoo.bench.timing import interleaved, ratio
+from zoo.bench.workloads import workloads
+from zoo.progress import say
+
+
+def time_starting(subject: Subject, rounds: int) -> dict[str, Any]:
+    requests = workloads(subject.prompter.tokens, subject.prompter.spec.window, 0)["short"]
+    commands = {ZOO: ["-m", "zoo", "list"], PEER: ["-c", peer.COMMAND, "--help"]}
+
+    def listing(side: str, _round: int) -> None:
+        subprocess.run([sys.executable, *commands[side]], capture_output=True, check=True)
+
+    def first_answer(side: str, _round: int) -> None:
+        with subject.answering(side) as process:
+            process.ask({"requests": requests})
+
+    say(f"Timing {subject.base.name}: starting")
+    results, sides = {}, [ZOO] if subject.peer_absent else [ZOO, PEER]
+    for name, job in {"list or help": listing, "first answer": first_answer}.items():
+        seconds = interleaved({side: partial(job, side) for side in sides}, range(rounds))
+        results[name] = {
+            "seconds": {side: median(own) for side, own in seconds.items()},
+            "speedup": ratio(seconds[PEER], seconds[ZOO]) if PEER in seconds else None,
+        }
+    return results

@@ -1,0 +1,94 @@
+"""What is timed: one base with a random adapter and head, written out in our format and in the peer's."""
+
+import json
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from zoo.bench import peer
+from zoo.bench.processes import Process, python
+from zoo.model.linears import watching
+from zoo.model.precision import of_floats
+from zoo.model.weights import Weights
+from zoo.packages.foreign import writer
+from zoo.packages.portable import to_portable
+from zoo.packages.writing import write_files
+from zoo.plugins import Device, InputError, Torso
+from zoo.plugins.batch import Batch, Tree
+from zoo.registry.bases import Pinned
+from zoo.registry.recipes import Settings
+from zoo.training.student import Student
+
+ZOO, PEER = "zoo", "peer"
+PEERS_LAYOUT: dict[str, Any] = {"layout": "strands", "readout": "last", "head_start": "random"}
+
+
+class Subject:
+    """With `cut`, there is also a package of only that many layers."""
+
+    def __init__(
+        self, base: Pinned, layers: int, cut: int | None, device: Device, folder: Path, with_peer: bool
+    ) -> None:
+        self.base, self.layers, self.cut, self.device, self.folder = base, layers, cut, device, folder
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            depths = [layers, cut] if cut else []
+            student = Student(base, layers, Settings(**PEERS_LAYOUT), of_floats(device), depths=depths)
+            for factor in student.factors.values():
+                factor.data.normal_(std=0.01)
+        self.prompter, self.notice = student.prompter, student.advice.notice
+        self.targets = sorted({key.split(".")[-3] for key in student.factors})
+        self._weights_a_token, self._weights_a_read = _linear_weights(student.torso)
+        for index, name in enumerate([ZOO, "cut"][: len(student.heads)]):
+            (folder / name).mkdir()
+            write_files(folder / name, student.weights(index).on_trial(), {"scores": {}})
+        self.peer_absent = self._write_for_peer(student.weights()) if with_peer else "it was left out"
+        student.settings = Settings()
+        self.compact = student.prompt_spec()
+
+    def _write_for_peer(self, weights: Weights) -> str | None:
+        if not peer.is_installed():
+            return "strands-decider is not installed"
+        (self.folder / PEER).mkdir()
+        try:
+            writer("strands").ask("write_package", model=to_portable(weights), folder=self.folder / PEER)
+        except InputError as error:
+            return str(error)
+        return None
+
+    def forward_flops(self, tokens: float, reads: float) -> float:
+        """Two for each weight of a frozen linear layer, and each position that the layer really runs at."""
+        return 2 * (self._weights_a_token * tokens + self._weights_a_read * reads)
+
+    def own(
+        self, role: str, device: Device | None = None, **arguments: Any
+    ) -> AbstractContextManager[Process]:
+        device = device or self.device
+        arguments |= {"device": device.name, "precision": device.dtype}
+        return python(f"{ZOO} in {device.dtype}", "-m", "zoo.bench.own", role, json.dumps(arguments))
+
+    def answering(self, side: str = ZOO, dtype: Any = None) -> AbstractContextManager[Process]:
+        """`side` names a package: ours, the cut one, or the peer's."""
+        if side == PEER:
+            return python("the peer", "-c", peer.ANSWERING, self.folder / PEER, self.device.name)
+        device = replace(self.device, dtype=dtype or self.device.dtype)
+        return self.own(
+            "answering", device, package=str(self.folder / side), compact=self.compact.model_dump()
+        )
+
+
+@torch.no_grad()
+def _linear_weights(torso: Torso) -> tuple[int, int]:
+    """Those that run at every token, and those that run only where the head reads."""
+    sizes = {False: 0, True: 0}
+
+    def on_call(module: Any, inputs: torch.Tensor) -> None:
+        sizes[inputs[..., 0].numel() == 1] += module.weight.numel()
+
+    with watching(torso.layers, on_call):
+        torso.encode(Batch([Tree.plain([0, 0])]), np.array([1]))
+    return sizes[False], sizes[True]
