@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from zoo.plugins import Base, Cut, Readout, Torso, hookimpl, load_model
+from zoo.plugins import Base, Cut, Readout, Torso, Training, hookimpl, load_model
 
 if TYPE_CHECKING:
     import torch
@@ -63,3 +63,9 @@ def zoo_load(base: Base, cut: Cut, dtype: torch.dtype) -> Torso:
 def zoo_readout() -> Readout:
     """An instruction-tuned T5 has learned to compare the options of a list."""
     return Readout(order_free=False)
+
+
+@hookimpl
+def zoo_training() -> Training:
+    """Its weights are many times the size of other families', so an update must be too."""
+    return Training(lr=1.5e-3)

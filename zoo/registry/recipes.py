@@ -19,7 +19,7 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 
 ARCHITECTURE = (
     *("layout", "readout", "final_norm", "window", "head", "head_dim", "head_start"),
-    *("lora_rank", "lora_alpha", "init_seed"),
+    *("lora_rank", "lora_alpha", "lora_layers", "init_seed"),
 )
 """The keys that only a stage which starts from a base reads; a later one keeps its start's."""
 
@@ -53,14 +53,21 @@ class Settings(Entry):
     head_dropout: Share = Field(0.0, description="Dropout on the head's inputs")
     lora_rank: PositiveInt = Field(16, description="Rank of the adapter")
     lora_alpha: PositiveFloat = Field(32, description="The update is scaled by alpha / rank")
+    lora_layers: PositiveInt | None = Field(
+        None, description="Adapt only the last layers, which saves backward work"
+    )
     lora_dropout: Share = Field(0.0, description="Dropout on the adapter's input")
     init_seed: NonNegativeInt | None = Field(
         None, description="Seeds the first weights; unset, the run's seed"
     )
     members: PositiveInt = Field(1, description="Train this many from one start and average them into a soup")
 
-    lr: PositiveFloat | None = Field(None, description="Peak rate of the adapter; unset, by the base's width")
-    head_lr: PositiveFloat | None = Field(None, description="Peak rate of the head; unset, `lr`")
+    lr: PositiveFloat | None = Field(
+        None, description="Peak rate of the adapter; unset, by the plugin or the width"
+    )
+    head_lr: PositiveFloat | None = Field(
+        None, description="Peak rate of the head; unset, `lr`, or else by width"
+    )
     weight_decay: NonNegativeFloat = Field(0.01, description="On the head's matrices only")
     warmup: Share = Field(0.06, description="Share of steps before the cosine decay")
     checkpointing: bool | None = Field(None, description="Recompute activations; unset, when memory needs it")

@@ -23,7 +23,7 @@ from zoo.plugins.errors import located
 from zoo.registry.bases import Pinned
 from zoo.registry.recipes import Settings
 from zoo.training.compiling import compile_parts
-from zoo.training.learner import Group, Learner
+from zoo.training.learner import Group, Learner, default_lr
 from zoo.training.losses import Targets
 from zoo.training.schedule import Draw
 
@@ -90,6 +90,10 @@ class Student(Learner):
 
         model = self.torso.model
         targets = list(start.modules(model)) if start else lora_targets(self.torso, self.advice.targets)
+        if settings.lora_layers and not start:
+            frozen = range(min([len(self.torso.layers), *self.depths]) - settings.lora_layers)
+            prefixes = tuple(f"{self.torso.layers_path}.{layer}." for layer in frozen)
+            targets = [name for name in targets if not name.startswith(prefixes)]
         self.alpha = start.alpha if start else settings.lora_alpha
         config = LoraConfig(
             r=start.rank if start else settings.lora_rank,
@@ -120,7 +124,10 @@ class Student(Learner):
             layer.forward = partial(adapted, layer.base_layer, down, up, layer.scaling["default"], dropout)
 
     def groups(self) -> list[Group]:
-        head_lr, head = self.settings.head_lr or self.lr, list(self.heads.parameters())
+        head_lr, head = (
+            self.settings.head_lr or self.settings.lr or default_lr(self.torso.width),
+            list(self.heads.parameters()),
+        )
         return [
             Group(list(self.factors.values()), self.lr),
             Group([p for p in head if p.ndim > 1], head_lr, self.settings.weight_decay),
