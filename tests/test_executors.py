@@ -10,7 +10,8 @@ import psutil
 import pytest
 import torch
 from study import STEPS, numbers, reused, write_study
-from support import read_lines
+from support import read_lines, write_lines
+from test_vision import noise, photos  # noqa: F401
 
 import zoo
 from zoo.bakeoff import latency
@@ -22,13 +23,14 @@ from zoo.scoring.scorer import Scorer
 from zoo.training import loop
 
 WATCHED_WORKER = """
-import json, os, signal, sys, time
+import json, os, signal, sys, time, torch
 from zoo.execution.worker import main
 from zoo.training import loop
 
 step, loop.SAVE_EVERY_SECONDS = loop.Loop.step, float(os.environ["SAVE_EVERY"])
 
 def watched(self, draws, number, steps):
+    assert torch.get_num_threads() == int(os.environ["THREADS"])
     with open("steps.jsonl", "a") as log:
         print(json.dumps([os.getpid(), number]), file=log)
     if number == 3 and os.path.exists("fault"):
@@ -64,6 +66,9 @@ def orders(monkeypatch):
     executor = InProcess()
     monkeypatch.setattr(crew, "LocalExecutor", lambda _: executor)
     monkeypatch.setattr("zoo.progress._may_draw", True)
+    monkeypatch.setattr(
+        "zoo.execution.orders.free_memory", lambda: None
+    )  # slow among all of pytest's objects
     for name in ("ZOO_STORE", "ZOO_TRACKERS"):
         monkeypatch.setenv(name, "")
     return executor
@@ -81,15 +86,23 @@ def alone(tmp_path, monkeypatch):
     return run
 
 
+def watch_workers(monkeypatch, save_every):
+    """Left to themselves, they would use another number of threads."""
+    threads = torch.get_num_threads()
+    code = f"import torch; torch.set_num_threads({threads + 1})" + WATCHED_WORKER
+    monkeypatch.setattr(local, "WORKER", ("-c", code))
+    monkeypatch.setenv("THREADS", str(threads))
+    monkeypatch.setenv("SAVE_EVERY", str(save_every))
+
+
 def workers():
-    return [child for child in psutil.Process().children() if WATCHED_WORKER in child.cmdline()]
+    return [child for child in psutil.Process().children() if WATCHED_WORKER in "".join(child.cmdline())]
 
 
 def test_two_workers_give_one_process_s_numbers_though_one_dies(cli, checkpoint, alone, monkeypatch):
     study = write_study(checkpoint, ['nan = { base = "causal", set = { lr = 1e30 }, seeds = [0] }'], (0, 1))
     expected = alone(study)
-    monkeypatch.setattr(local, "WORKER", ("-c", WATCHED_WORKER))
-    monkeypatch.setenv("SAVE_EVERY", "-1")
+    watch_workers(monkeypatch, -1)
     monkeypatch.setattr(loop.Loop, "step", None)
     monkeypatch.setattr("zoo.scoring.scorer.row_logits", None)
     Path("fault").write_text("os.kill(os.getpid(), signal.SIGKILL)")
@@ -108,9 +121,8 @@ def test_two_workers_give_one_process_s_numbers_though_one_dies(cli, checkpoint,
 def test_sigterm_has_the_workers_save(cli, checkpoint, alone, monkeypatch):
     study = write_study(checkpoint)
     expected = alone(study)
-    monkeypatch.setattr(local, "WORKER", ("-c", WATCHED_WORKER))
+    watch_workers(monkeypatch, 1e9)
     monkeypatch.setattr(crew, "LocalExecutor", lambda devices: local.LocalExecutor(devices[:1]))
-    monkeypatch.setenv("SAVE_EVERY", "1e9")
     waiting = "while not signal.getsignal(signal.SIGTERM).__self__.number: time.sleep(0.01)"
     Path("fault").write_text(f"os.kill({os.getpid()}, signal.SIGTERM)\n{waiting}")
     stopped = cli("bakeoff", study, "--device", "cpu,cpu", code=128 + signal.SIGTERM)
@@ -147,6 +159,18 @@ def test_cross_validation_and_shared_stages_go_through_orders(checkpoint, alone,
     assert numbers(zoo.run_bakeoff(study, device="cpu,cpu")) == expected
     assert [len(wave) for wave in orders.waves] == [4, 2, 1]
     assert all(title.startswith("twin") for title in orders.waves[1])
+
+
+def test_images_go_through_orders_and_must_be_the_same_there(checkpoint, photos, alone, orders, monkeypatch):  # noqa: F811
+    few = write_lines("few.jsonl", read_lines(photos)[:40])
+    options = {"base": checkpoint("llama"), "vision": "eyes", "set": {"max_steps": 2, "rows_per_step": 4}}
+    assert numbers(zoo.run_bakeoff(few, device="cpu,cpu", **options)) == alone(few, **options)
+    assert [len(wave) for wave in orders.waves] == [1, 1]
+    monkeypatch.setattr(
+        orders, "run", lambda parcels: noise(99).save("0.png") or InProcess.run(orders, parcels)
+    )
+    with pytest.raises(CheckError, match="a worker sees other images for row"):
+        zoo.run_bakeoff(few, device="cpu,cpu", seeds=[1], **options)
 
 
 def test_a_worker_that_would_compute_something_else_refuses(checkpoint, orders, monkeypatch):

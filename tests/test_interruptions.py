@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from support import toy_rows, write_lines
 
 import zoo
+from zoo.execution.signals import holding
 from zoo.model.weights import Weights
 from zoo.packages.loading import find_model
 from zoo.store import RowCache, Step
@@ -70,6 +71,16 @@ def test_a_signal_finishes_the_step_saves_and_exits(cli, checkpoint, elsewhere, 
     assert cli(*command).json["candidate"] == whole
     assert taken == [0, 1, 2, 3, 4]
     assert not [path for path in home.rglob("*") if "partial" in path.name]
+
+
+def test_a_second_ctrl_c_does_not_wait():
+    reached, handler = [], signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt), holding():
+        for number in range(3):
+            signal.raise_signal(signal.SIGINT)
+            reached.append(number)
+    signal.signal(signal.SIGINT, handler)
+    assert reached == [0]
 
 
 def test_the_checkpoint_outlasts_the_storing_of_the_weights(train, elsewhere, home, monkeypatch):

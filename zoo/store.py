@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from zoo.execution.bucket import Bucket
-from zoo.files import digest_of, home, replacing
+from zoo.files import check_runs_format, digest_of, home, replacing
 from zoo.progress import say
 
 RUNS_FORMAT = 1
@@ -27,6 +27,7 @@ SHARED_KINDS = ("train", "logits")
 
 
 def runs_folder() -> Path:
+    check_runs_format(RUNS_FORMAT)
     folder = home() / "runs" / f"v{RUNS_FORMAT}"
     folder.mkdir(parents=True, exist_ok=True)
     return folder

@@ -14,7 +14,7 @@ from zoo.execution import bucket
 from zoo.execution.memory import free_memory
 from zoo.files import file_digest, home
 from zoo.hardware import choose_device
-from zoo.plugins import CheckError, ZooError
+from zoo.plugins import CheckError, Device, ZooError
 from zoo.plugins.errors import is_out_of_room
 from zoo.progress import use_plain_lines
 from zoo.registry.towers import NamedVision
@@ -73,7 +73,8 @@ class Order:
     course: Course
     vision: tuple[str, Any] | None
     seed: int
-    dtype: str
+    device: Device
+    """The sender's. A worker keeps its dtype."""
     title: str
     key: str
     parts: tuple[str, ...]
@@ -88,7 +89,7 @@ class Order:
         if not course.start:
             vars(bare.base).update(pinned=course.base.pinned)
         named = (vision.name, vision.pinned) if vision else None
-        return cls(bare, named, run.seed, run.device.dtype, run.title, run.key, parts, surroundings)
+        return cls(bare, named, run.seed, run.device, run.title, run.key, parts, surroundings)
 
     def _run(self, splits: Splits, device: str) -> Run:
         course = replace(self.course)
@@ -96,7 +97,10 @@ class Order:
         if self.vision:
             course.vision = NamedVision.find(self.vision[0], course.base, course.registry)
             vars(course.vision).update(pinned=self.vision[1])
-        run = Run(course, splits, self.seed, choose_device(device, self.dtype), self.title)
+        own = choose_device(device)
+        run = Run(
+            course, splits, self.seed, replace(self.device, name=own.name, memory=own.memory), self.title
+        )
         if run.key != self.key:
             raise CheckError("a worker has other plugins, teachers or decider-zoo code than this machine")
         trained = (row for stage in run.lessons for row in stage[0].rows)
