@@ -37,8 +37,9 @@ def in_fp32(model: Any) -> Iterator[None]:
 
     def widen(module: torch.nn.Module, _inputs: Any) -> None:
         # A layer may read a child's weights without calling it, so the innermost modules go with their parent.
-        is_innermost = all(next(child.children(), None) is None for child in module.children())
-        narrow[module] = [(p, p.data) for p in module.parameters(is_innermost) if p.dtype == torch.bfloat16]
+        parts = [module, *(child for child in module.children() if next(child.children(), None) is None)]
+        own = (parameter for part in parts for parameter in part.parameters(recurse=False))
+        narrow[module] = [(p, p.data) for p in own if p.dtype == torch.bfloat16]
         for parameter, values in narrow[module]:
             parameter.data = values.float()
 

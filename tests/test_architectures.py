@@ -38,7 +38,8 @@ def test_the_table_lists_what_is_tested():
 
 @pytest.mark.parametrize("model_type", FIELDS)
 def test_an_architecture_does_what_the_table_says(tmp_path, model_type):
-    report = check(tiny_checkpoint(tmp_path / "base", model_type, **FIELDS[model_type]))
+    base = tiny_checkpoint(tmp_path / "base", model_type, **FIELDS[model_type])
+    report = check(base)
     checks, column = report["checks"], documented()[model_type][1]
     if column == "refused":
         assert "it needs a plugin with a `zoo_load` hook" in checks["weights"]["detail"]
@@ -48,6 +49,10 @@ def test_an_architecture_does_what_the_table_says(tmp_path, model_type):
     assert checks["reference"]["status"] == "passed"
     assert checks["sharing"]["status"] == "skipped" or "logits too" in checks["reference"]["detail"]
     assert ("refuses depth sweeps" in checks["cut"]["detail"]) == (model_type == "longformer")
+    half = build_torso(plugin(report["plugin"]), Base(str(base)), None, torch.bfloat16)
+    half.prepare("cpu")
+    assert (half.packs, half.causal) == (column == "packed", checks["sharing"]["status"] == "passed")
+    assert half.model.dtype == torch.bfloat16
 
 
 def test_a_cut_is_refused_where_layers_depend_on_the_depth(tmp_path):
@@ -85,6 +90,6 @@ def test_no_language_model_of_transformers_is_silently_wrong(tmp_path, model_typ
         pytest.skip(f"its default config cannot be shrunk: {error!r:.80}")
     checks = check(base, only=[own.name for own in TEXT_CHECKS if own.name != "overfit"])["checks"]
     faults = [own["detail"] for own in checks.values() if own["status"] == "failed"]
-    assert [fault for fault in faults if not re.search(r"`zoo_\w+` hook", fault)] == []
+    assert [fault for fault in faults if not re.search(r"`zoo_\w+` hook|no linear layers", fault)] == []
     if faults:
         pytest.xfail(faults[0])

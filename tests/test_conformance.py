@@ -136,7 +136,7 @@ BROKEN = {
     "constant weight": ("llama", loading(change=lambda m: m.norm.weight.fill_(1)), "zoo_load", "reference"),
     "logits": ("llama", loading(HotLogits), "zoo_load", "reference"),
     "cut loses the window": ("mistral", {"zoo_truncate": cut_without_the_window}, "zoo_truncate", "cut"),
-    "cut keeps all": ("llama", {"zoo_truncate": cut_nothing}, "zoo_truncate", "cut"),
+    "cut keeps all": ("llama", {"zoo_truncate": cut_nothing}, "zoo_truncate", "cut package"),
     "window": ("bert", loading(TooLong), "zoo_load", "window"),
     "padding": ("bert", loading(Unmasked), "zoo_load", "padding"),
     "packed rows": ("llama", loading(RowsMeet), "zoo_load", "packing"),
@@ -146,7 +146,7 @@ BROKEN = {
     "order-free": ("bloom", stating("zoo_readout", Readout(order_free=True)), "zoo_readout", "readout"),
     "dead target": ("llama", loading(change=add_an_unused_layer), "zoo_training", "gradients"),
     "unknown target": ("llama", stating("zoo_training", Training(targets=("qq",))), "zoo_training", "gradients"),
-    "rate": ("llama", stating("zoo_training", Training(lr=1e-9)), "zoo_training", "overfit"),
+    "rate": ("llama", stating("zoo_training", Training(lr=1e6)), "zoo_training", "overfit"),
 }  # fmt: skip
 
 
@@ -172,10 +172,13 @@ def test_start_ids_must_be_tokens(tiny, module):
 
 
 def test_a_hook_that_raises_is_named_once(tiny, module):
+    def zoo_truncate():
+        return 1 / 0
+
     with pytest.raises(
         CheckError, match=r"\Aweights: ZeroDivisionError.*test_conformance.py.*fix `zoo_truncate`\Z"
     ):
-        assert_conforms(tiny("llama"), plugin=module(zoo_truncate=lambda: 1 / 0))
+        assert_conforms(tiny("llama"), plugin=module(zoo_truncate=zoo_truncate))
     assert not [name for name in plugins() if "broken" in name]
 
 
