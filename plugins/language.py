@@ -16,9 +16,10 @@ HEAD_NAMES = ("lm_head.", "embed_out.")
 class _States(ModelOutput):
     """A stack's output with nothing in it but the states."""
 
-    def __getattr__(self, name: str) -> None:
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
+        return None
 
 
 def _given_states(*_arguments: Any, inputs_embeds: torch.Tensor, **_options: Any) -> _States:

@@ -35,7 +35,9 @@ ROWS = [
 
 
 def new_student(subject: Subject, vision: VisionSpec | None = None) -> Student:
-    return Student(subject.base.pinned, subject.layers, Settings(), subject.device, vision=vision)
+    return Student(
+        subject.base.pinned, subject.layers, Settings.model_validate({}), subject.device, vision=vision
+    )
 
 
 def drawn(student: Student, rows: Sequence[Row]) -> tuple[list[Draw], list[Prompt]]:

@@ -38,11 +38,10 @@ MAX_PIXELS = 65536
 
 def _images() -> list[Image.Image]:
     """A red one and a blue one, of different shapes."""
-    noise = np.random.default_rng(0).integers(0, 80, (96, 96, 3), np.uint8)
-    return [
-        Image.fromarray(noise[:64] + np.uint8([170, 0, 0])),
-        Image.fromarray(noise + np.uint8([0, 0, 170])),
-    ]
+    red, blue = np.random.default_rng(0).integers(0, 80, (2, 96, 96, 3), np.uint8)
+    red[..., 0] += 170
+    blue[..., 2] += 170
+    return [Image.fromarray(red[:64]), Image.fromarray(blue)]
 
 
 def _spec(subject: Subject) -> VisionSpec:
