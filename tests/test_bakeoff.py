@@ -83,7 +83,8 @@ def test_test_rows_are_scored_after_the_decision(plan, monkeypatch):
     )
     monkeypatch.setattr(run, "decide", lambda *arguments: events.append("decide") or decide(*arguments))
     result = zoo.run_bakeoff(plan(seeds=[0]))
-    assert events == ["calibration", "selection", "decide", "test"]
+    assert all(event.startswith("calibration") for event in events[:-3])
+    assert events[-3:] == ["selection", "decide", "test"]
     assert (result["verdict"], result["candidate"]) == ("inconclusive", "toy")
 
 

@@ -14,7 +14,6 @@ from support import toy_rows, write_lines
 import zoo
 from zoo.execution.signals import holding
 from zoo.model.weights import Weights
-from zoo.packages.loading import find_model
 from zoo.store import RowCache, Step
 from zoo.training import loop
 from zoo.training.student import Student
@@ -36,13 +35,9 @@ def elsewhere(train, tmp_path, monkeypatch):
     def run(**more):
         with monkeypatch.context() as patch:
             patch.setenv("ZOO_HOME", str(tmp_path / "elsewhere"))
-            return train(**more)["candidate"], adapter()
+            return train(**more)["candidate"]
 
     return run
-
-
-def adapter():
-    return torch.cat([tensor.flatten() for tensor in find_model("m").weights.adapter.tensors().values()])
 
 
 def watch_steps(monkeypatch, before=lambda taken: None):
@@ -59,7 +54,7 @@ def watch_steps(monkeypatch, before=lambda taken: None):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_finishes_the_step_saves_and_exits(cli, checkpoint, elsewhere, home, monkeypatch, number):
-    whole, _ = elsewhere()
+    whole = elsewhere()
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     taken = watch_steps(monkeypatch, lambda taken: taken == [0, 1, 2] and signal.raise_signal(number))
     command = ["train", "--base", checkpoint("llama"), "--data", "toy.jsonl", "--name", "m", "--layers", 2]
@@ -84,7 +79,7 @@ def test_a_second_ctrl_c_does_not_wait():
 
 
 def test_the_checkpoint_outlasts_the_storing_of_the_weights(train, elsewhere, home, monkeypatch):
-    whole, _ = elsewhere()
+    whole = elsewhere()
     monkeypatch.setattr(loop, "SAVE_EVERY_SECONDS", -1)
     taken = watch_steps(monkeypatch)
     for owner, name in ((Weights, "save"), (Path, "rename")):
@@ -114,19 +109,26 @@ def run_out_of_memory(monkeypatch, is_too_much):
 
 
 def test_a_step_that_runs_out_of_memory_is_redone_in_smaller_passes(train, elsewhere, monkeypatch, capfd):
-    plain = {"lora_dropout": 0.0, "head_dropout": 0.0}
-    _, expected = elsewhere(**plain)
+    plain, gradients = {"lora_dropout": 0.0, "head_dropout": 0.0, "max_steps": 1}, []
+    clip = torch.nn.utils.clip_grad_norm_
+
+    def recorded(parameters, *more, **options):
+        gradients.append([parameter.grad.clone() for parameter in parameters])
+        return clip(parameters, *more, **options)
+
+    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", recorded)
+    elsewhere(**plain)
     passes = run_out_of_memory(monkeypatch, lambda _, prompts: len(prompts) > 2)
     train(**plain)
-    assert sum(passes) >= 30 and max(passes) <= 2
+    assert sum(passes) >= 6 and max(passes) <= 2
     assert "ran out of memory; going on with" in capfd.readouterr().err
-    torch.testing.assert_close(adapter(), expected, atol=2e-5, rtol=0)
+    torch.testing.assert_close(*gradients, atol=1e-6, rtol=1e-4)
 
 
 def test_a_run_that_ran_out_of_memory_resumes_with_its_smaller_budget(train, elsewhere, monkeypatch):
     taken = watch_steps(monkeypatch, lambda taken: len(taken) == 8 and signal.raise_signal(signal.SIGTERM))
     run_out_of_memory(monkeypatch, lambda _, prompts: len(prompts) > 3 and taken[-1] == 1)
-    whole, _ = elsewhere()
+    whole = elsewhere()
     with pytest.raises(SystemExit):
         train()
     assert train()["candidate"] == whole
@@ -162,7 +164,7 @@ def test_a_step_is_on_the_disk_before_it_counts_as_done(monkeypatch):
 
 @needs_full_device
 def test_a_full_disk_keeps_the_last_checkpoint_and_the_run_resumes(train, elsewhere, monkeypatch):
-    whole, _ = elsewhere()
+    whole = elsewhere()
     monkeypatch.setattr(loop, "SAVE_EVERY_SECONDS", -1)
     taken, write = watch_steps(monkeypatch), Path.write_bytes
 

@@ -101,7 +101,7 @@ def test_two_nodes_with_only_s3_in_common_survive_the_loss_of_one(
     from ray.cluster_utils import Cluster
 
     with cluster.private_nodes():
-        nodes = Cluster(enable_token_auth=False)
+        nodes = Cluster(shutdown_at_exit=False, enable_token_auth=False)  # or it takes over SIGTERM
         try:
             monkeypatch.setenv("ZOO_HOME", str(tmp_path / "head"))
             nodes.add_node(num_cpus=1, num_gpus=1, include_dashboard=False, _system_config=QUICK_DEATH)

@@ -157,13 +157,13 @@ def _cross_validated(whole: Run, crossing: Crossing, rules: str, crew: Crew) -> 
 def enter(plan: Plan, arm: str, device: Device, crew: Crew) -> list[Entrant]:
     """Train and calibrate each of an arm's runs, and score them on the selection rows."""
     entrants = []
-    for source in _runs(plan, arm, device) or [plan.arms[arm]]:
+    sources: list[Any] = [*_runs(plan, arm, device)] or [plan.arms[arm]]
+    for source in sources:
         if isinstance(source, Model):
             entrant = Entrant(source, source.scorer(device.name, device.dtype))
         elif isinstance(source, Endpoint):
             entrant = Entrant(source, RemoteScorer(source), reused=False)
         else:
-            assert isinstance(source, Run)
             if plan.crossing:
                 entrants.append(_cross_validated(source, plan.crossing, plan.rules, crew))
                 continue
