@@ -21,7 +21,7 @@ UNREPEATABLE = ("big_bird", "mra", "reformer")
 
 @hookimpl
 def zoo_truncate(base: Base, layers: int | None) -> Cut:
-    config = _whole_config(base)
+    config = read_config(base)
     config = getattr(config, "text_config", None) or config
     depth = getattr(config, "num_hidden_layers", None)
     if not isinstance(depth, int):
@@ -37,15 +37,6 @@ def zoo_truncate(base: Base, layers: int | None) -> Cut:
         if config.num_hidden_layers != layers:
             raise InputError(f"{base.source}: its depth cannot be set; a cut needs a `zoo_truncate` hook")
     return Cut(config, depth)
-
-
-def _whole_config(base: Base) -> Any:
-    """Only transformers' own reader decodes the infinities that it writes, as in a state-space model's limits."""
-    from transformers import CONFIG_MAPPING
-
-    if "__float__" in str(base.config) and base.config.get("model_type") in CONFIG_MAPPING:
-        return CONFIG_MAPPING[base.config["model_type"]].from_json_file(base.file("config.json"))
-    return read_config(base)
 
 
 @hookimpl

@@ -163,7 +163,7 @@ def read_config(base: Base) -> Any:
             "write a plugin with `zoo_truncate` and `zoo_load` hooks for it"
         )
     with quiet_transformers():
-        return CONFIG_MAPPING[model_type].from_dict(json.loads(json.dumps(base.config)))
+        return CONFIG_MAPPING[model_type].from_json_file(base.file("config.json"))
 
 
 def load_model(model_class: Any, base: Base, cut: Cut, dtype: torch.dtype, prefix: str | None = None) -> Any:

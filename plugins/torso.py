@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from zoo.plugins.checkpoint import Base, quiet_transformers
 from zoo.plugins.errors import InputError
+from zoo.plugins.hub import reaching_hub
 
 if TYPE_CHECKING:
     import numpy as np
@@ -128,7 +129,8 @@ class Torso:
 
         if not any(self.base.file(name) for name in ("tokenizer.json", "tokenizer_config.json", "vocab.txt")):
             raise InputError(f"{self.base.source} has no tokenizer files")
-        with quiet_transformers():
+        reaching = nullcontext() if self.base.is_local else reaching_hub(self.base.source, self.base.revision)
+        with quiet_transformers(), reaching:
             return AutoTokenizer.from_pretrained(
                 self.base.source, revision=self.base.revision, trust_remote_code=False
             )

@@ -11,7 +11,7 @@ from support import ROOT
 from transformers.models.auto import modeling_auto
 
 from zoo.conformance import TEXT_CHECKS, check, tiny_checkpoint
-from zoo.model.network import build_torso
+from zoo.model.torsos import build_torso
 from zoo.plugins import Base, InputError
 from zoo.plugins import tiny as tiny_module
 from zoo.plugins.manager import plugin

@@ -14,12 +14,12 @@ import zoo
 from zoo.data.questions import Question
 from zoo.data.rows import Row
 from zoo.hardware import choose_device
-from zoo.model import decider, graphs, int8, linears
+from zoo.model import decider, graphs, int8, linears, torsos
 from zoo.model.decider import Decider
 from zoo.model.layouts import Asked
-from zoo.model.network import load_torso
 from zoo.model.sharing import joined, passes
 from zoo.model.spec import Agreement
+from zoo.model.torsos import load_torso
 from zoo.packages.loading import find_model
 from zoo.plugins import CheckError
 from zoo.plugins.batch import SEES_ALL_LEAVES, Batch, Tree
@@ -312,3 +312,13 @@ def test_a_graph_gives_the_plain_states_or_is_dropped(checkpoint, monkeypatch, f
         assert error(graphed.encode(batch, positions), torso.encode(batch, positions)) < 1e-3
     assert graphed.is_on != is_stale
     assert len(replays) == (1 if is_stale else 3 if torso.is_recurrent else len(batches) - 2)
+
+
+def test_a_base_is_read_once_and_no_user_changes_it_for_the_next(trained, monkeypatch):
+    folders, reads, build = [trained("llama"), trained("llama", 1)], [], torsos.build_torso
+    expected = [logits(zoo.load(folder)) for folder in folders]
+    monkeypatch.setattr(torsos, "build_torso", lambda *arguments: reads.append(1) or build(*arguments))
+    with torsos.loading_once():
+        found = [logits(zoo.load(folder)) for folder in folders * 2]
+    assert len(reads) == 1
+    assert all(map(torch.equal, found, expected * 2)) and not torch.equal(*expected)

@@ -249,6 +249,5 @@ def test_missing_gpu_kernels_give_a_notice_that_names_the_extra(monkeypatch):
     def notice(device):
         return plugin("qwen").ask("training", base=Base("any/base"), device=Device(device, "bf16", 1)).notice
 
-    for name in ("fla", "causal_conv1d"):
-        monkeypatch.setitem(sys.modules, name, None)
+    monkeypatch.setitem(sys.modules, "fla", None)
     assert "decider-zoo[cuda]" in notice("cuda:0") and notice("cpu") is None

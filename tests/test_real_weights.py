@@ -12,8 +12,8 @@ from support import probabilities
 
 import zoo
 from zoo.hardware import choose_device
-from zoo.model.network import load_torso
 from zoo.model.tokens import Tokens
+from zoo.model.torsos import load_torso
 from zoo.plugins import Base
 from zoo.plugins.batch import Batch, Tree
 from zoo.plugins.manager import plugin

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from support import SHARED, needs_shared
 
-from zoo.model.network import build_torso
+from zoo.model.torsos import build_torso
 from zoo.plugins import Base, InputError, encoding
 from zoo.plugins.batch import SEES_ALL_LEAVES, Batch, Tree
 from zoo.plugins.manager import claimant, plugin

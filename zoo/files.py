@@ -79,6 +79,17 @@ def _file_digest(path: Path, *_version: int) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def flush(path: Path, deep: bool = False) -> None:
+    """Have the disk hold a file, or a folder's entries; with `deep`, all that is under it too."""
+    for own in (*(path.rglob("*") if deep else ()), path):
+        if own.is_file() or (own.is_dir() and os.name == "posix"):
+            descriptor = os.open(own, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A temporary path beside `path`, for a file or folder. It becomes `path` if the block succeeds."""
@@ -90,7 +101,9 @@ def replacing(path: Path) -> Iterator[Path]:
     temporary = path.with_name(f".{uuid.uuid4().hex[:8]}-{path.name}")
     try:
         yield temporary
+        flush(temporary, deep=True)
         temporary.replace(path)
+        flush(path.parent)
     finally:
         if temporary.is_dir():
             rmtree(temporary)

@@ -1,6 +1,7 @@
 """Choosing the device, and the dtype that is fastest on it."""
 
 import ctypes
+import gc
 import platform
 import time
 from functools import cache
@@ -68,6 +69,15 @@ def _keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_threshold, 32 << 20)
         libc.mallopt(trim_threshold, 512 << 20)
+
+
+def free_memory() -> None:
+    """Modules refer to each other, and allocators keep freed blocks, closed to other processes."""
+    gc.collect()
+    if torch.accelerator.is_available():
+        torch.accelerator.empty_cache()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def token_budget(device: Device) -> int:

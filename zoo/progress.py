@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 
 LOG_EVERY_SECONDS = 20
 _may_draw = True
@@ -17,6 +18,12 @@ def use_plain_lines() -> None:
 
 def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+@cache
+def say_once(message: str | None) -> None:
+    if message:
+        say(message)
 
 
 def duration(seconds: float) -> str:

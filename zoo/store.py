@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from zoo.execution.bucket import Bucket
-from zoo.files import check_runs_format, digest_of, home, replacing
+from zoo.files import check_runs_format, digest_of, flush, home, replacing
 from zoo.progress import say
 
 RUNS_FORMAT = 1
@@ -31,17 +31,6 @@ def runs_folder() -> Path:
     folder = home() / "runs" / f"v{RUNS_FORMAT}"
     folder.mkdir(parents=True, exist_ok=True)
     return folder
-
-
-def flush(path: Path, deep: bool = False) -> None:
-    """Have the disk hold a file, or a folder's entries; with `deep`, all that is under it too."""
-    for own in (*(path.rglob("*") if deep else ()), path):
-        if own.is_file() or (own.is_dir() and os.name == "posix"):
-            descriptor = os.open(own, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
 
 
 @contextmanager

@@ -13,8 +13,8 @@ from zoo.data.splits import Splits
 from zoo.execution.crew import Crew, Job
 from zoo.model.answers import Floats
 from zoo.model.decider import Decider
-from zoo.model.network import build_torso
 from zoo.model.spec import Spec
+from zoo.model.torsos import build_torso
 from zoo.packages.loading import Model
 from zoo.packages.shelf import adopt, reference
 from zoo.plugins import Device

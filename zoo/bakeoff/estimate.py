@@ -48,8 +48,9 @@ def _cost(course: Course, counts: dict[str, int], tokens: float, device: Device)
         rows = min(counts["train"], settings.max_rows or counts["train"])
         a_step = settings.tokens_per_step / tokens if settings.tokens_per_step else settings.rows_per_step
         own_steps = settings.max_steps or -int(-total_draws(rows, settings) // a_step)
+        adapted = min(1, (course.first_settings.lora_layers or course.layers) / course.layers)
         anchor = 2 * shape.linear_parameters if settings.anchor_weight else 0
-        flops += settings.members * own_steps * a_step * tokens * (4 * linear + anchor)
+        flops += settings.members * own_steps * a_step * tokens * ((2 + 2 * adapted) * linear + anchor)
         steps += settings.members * own_steps
     activations = token_budget(device) * activation_bytes(2.4 * linear / shape.width, size)
     return {

@@ -6,7 +6,7 @@ from statistics import median
 from zoo.bakeoff.entrants import Entrant
 from zoo.bench.timing import LATENCY_REQUESTS, latencies
 from zoo.data.rows import Row
-from zoo.execution.memory import free_memory
+from zoo.hardware import free_memory
 from zoo.model.prompts import by_budget
 from zoo.plugins import Device
 

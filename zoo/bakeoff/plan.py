@@ -19,6 +19,7 @@ from zoo.registry.schema import BakeoffEntry
 from zoo.scoring.endpoint import Endpoint, is_endpoint
 from zoo.scoring.index_edition import benchmark_of
 from zoo.training.course import Course
+from zoo.training.material import Material
 
 STARTER = "starter"
 CROSSED_SEEDS = [0, 1]
@@ -144,7 +145,7 @@ class Plan:
                 raise InputError("its rule reads `decision_index`, but no selection row is from that suite")
         for name, course in self.courses.items():
             with located(f"bake-off {self.name!r}, arm {name!r}"):
-                course.check_rows(splits)
+                Material(course, splits).check()
         return splits
 
     @cached_property

@@ -20,11 +20,12 @@ from zoo.bakeoff.rule import Bootstrap, Standing, decide, metric_and_rules
 from zoo.data.datasets import columns_given
 from zoo.data.rows import form_of
 from zoo.execution.crew import Crew, Job, choose_executor, hired
-from zoo.execution.memory import free_memory
 from zoo.execution.orders import as_failure
 from zoo.execution.signals import orderly_sigterm
 from zoo.execution.team import refuse_launcher
 from zoo.files import digest_of, home
+from zoo.hardware import free_memory
+from zoo.model.torsos import loading_once
 from zoo.packages.shelf import give_name, reference
 from zoo.plugins import CheckError, Device, InputError, ZooError
 from zoo.progress import say
@@ -88,7 +89,7 @@ def run_bakeoff(
     workers, chosen = choose_executor(executor, device, precision)
     if dry_run:
         return estimate(plan, chosen)
-    with orderly_sigterm(), hired(workers) as crew:
+    with orderly_sigterm(), loading_once(), hired(workers) as crew:
         return run_plan(plan, chosen, replace, crew)
 
 

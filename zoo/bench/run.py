@@ -17,8 +17,7 @@ from zoo.bench.starting import time_starting
 from zoo.bench.subject import Subject
 from zoo.bench.training import time_training
 from zoo.data.datasets import read_parts
-from zoo.hardware import choose_device, matmul_rate
-from zoo.model.commons import return_memory
+from zoo.hardware import choose_device, free_memory, matmul_rate
 from zoo.plugins import InputError
 from zoo.plugins.errors import unknown
 from zoo.progress import say
@@ -70,7 +69,7 @@ def bench(
                 else base.pinned
             )
             subject = Subject(files, shape_of(base).layers, layers, chosen, folder, peer)
-            return_memory(chosen)
+            free_memory()
             timers = {
                 "inference": partial(time_inference, subject, rounds, profiles),
                 "training": partial(

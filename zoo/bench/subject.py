@@ -47,7 +47,7 @@ class Subject:
             (folder / name).mkdir()
             write_files(folder / name, student.weights(index).on_trial(), {"scores": {}})
         self.peer_absent = self._write_for_peer(student.weights()) if with_peer else "it was left out"
-        student.settings = Settings()
+        student.settings = Settings.model_validate({})
         self.compact = student.prompt_spec()
 
     def _write_for_peer(self, weights: Weights) -> str | None:

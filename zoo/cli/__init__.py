@@ -7,7 +7,20 @@ from contextlib import contextmanager
 
 import typer
 
-from zoo.cli import cleaning, data, machine, models, refining, registry, serving, sharing, training
+from zoo.cli import (
+    bench,
+    cleaning,
+    data,
+    doctor,
+    models,
+    plugins,
+    refining,
+    registry,
+    serving,
+    sharing,
+    training,
+)
+from zoo.cli.completion import complete_names
 from zoo.plugins.errors import CheckError, ZooError, is_out_of_room
 from zoo.progress import say
 
@@ -17,10 +30,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (training, refining, models, sharing, serving, registry, machine, cleaning):
+for commands in (training, refining, models, sharing, serving, registry, bench, doctor, cleaning):
     app.add_typer(commands.app)
 app.add_typer(data.app, name="data")
-app.add_typer(registry.plugin_app, name="plugin")
+app.add_typer(plugins.app, name="plugin")
+complete_names(app)
 
 
 @contextmanager

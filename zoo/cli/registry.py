@@ -4,13 +4,10 @@ from typing import Annotated, Any
 
 import typer
 
-from zoo.cli import data, doctor, machine, models, plugins, refining, serving, sharing, training
 from zoo.cli.common import AsJson, emit, print_table
-from zoo.cli.completion import complete_names
 from zoo.plugins.errors import unknown
 
 app = typer.Typer()
-plugin_app = plugins.app
 
 
 @app.command("list")
@@ -52,9 +49,3 @@ def show(entry: Annotated[str, typer.Argument(metavar="NAME")], as_json: AsJson 
     from zoo.cli.describe import describe, without_none
 
     emit(lambda: describe(entry), as_json, lambda shown: print(tomlkit.dumps(without_none(shown)), end=""))
-
-
-app.add_typer(doctor.app)
-complete_names(
-    app, plugin_app, *(own.app for own in (training, refining, models, sharing, serving, machine, data))
-)

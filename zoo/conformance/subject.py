@@ -9,7 +9,7 @@ import torch
 
 from zoo.hardware import choose_device
 from zoo.model.adapter import is_linear
-from zoo.model.network import build_torso
+from zoo.model.torsos import build_torso
 from zoo.plugins import InputError, Torso
 from zoo.plugins.batch import Batch, Ints, Tree
 from zoo.registry import Registry

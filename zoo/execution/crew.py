@@ -14,9 +14,8 @@ from zoo.data.rows import rows_digest
 from zoo.execution.bucket import Bucket
 from zoo.execution.cluster import RayExecutor
 from zoo.execution.local import LocalExecutor
-from zoo.execution.memory import free_memory
 from zoo.execution.orders import Executor, Order, Parcel, Surroundings, as_failure
-from zoo.hardware import choose_device
+from zoo.hardware import choose_device, free_memory
 from zoo.plugins import Device, InputError, ZooError
 from zoo.plugins.errors import unknown
 from zoo.progress import duration, say

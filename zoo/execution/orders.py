@@ -11,9 +11,8 @@ import torch
 
 from zoo.data.splits import Splits
 from zoo.execution import bucket
-from zoo.execution.memory import free_memory
 from zoo.files import file_digest, home
-from zoo.hardware import choose_device
+from zoo.hardware import choose_device, free_memory
 from zoo.plugins import CheckError, Device, ZooError
 from zoo.plugins.errors import is_out_of_room
 from zoo.progress import use_plain_lines

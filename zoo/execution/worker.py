@@ -30,10 +30,11 @@ def main(device: str) -> None:
     import torch
 
     from zoo.execution.orders import open_parcel
+    from zoo.model.torsos import loading_once
 
     if torch.device(device).type == "cuda":
         torch.cuda.set_device(torch.device(device).index or 0)  # custom kernels run on the current device
-    with suppress(BrokenPipeError):
+    with suppress(BrokenPipeError), loading_once():
         for order, splits in iter(parcels.get, None):
             pickle.dump(open_parcel(order, splits, device), replies)
 

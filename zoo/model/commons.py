@@ -1,18 +1,13 @@
 """What several loaded models hold only once: a base's weights, a tokenizer, a vision tower."""
 
-import copy
-import ctypes
-import gc
-import platform
-from itertools import chain
-
 import torch
 
 from zoo.files import digest_of
-from zoo.model.network import load_torso
+from zoo.hardware import free_memory
 from zoo.model.sight import Sight
 from zoo.model.spec import Spec
 from zoo.model.tokens import Tokens
+from zoo.model.torsos import load_torso, twin
 from zoo.plugins import Device, Torso, Tower
 from zoo.registry.bases import Pinned
 
@@ -37,11 +32,9 @@ class Commons:
             loaded = load_torso(spec.base, spec.layers, device)
             if deepest := next(iter(self._torsos.values()), None):
                 _borrow(loaded.model, deepest.model)
-                return_memory(device)
+                free_memory()
             self._torsos[key] = loaded
-        model = self._torsos[key].model
-        kept = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
-        torso = copy.deepcopy(self._torsos[key], kept)
+        torso = twin(self._torsos[key])
         if not spec.final_norm:
             torso.drop_final_norm()
         return torso
@@ -65,12 +58,3 @@ def _borrow(cut: torch.nn.Module, deeper: torch.nn.Module) -> None:
             part = offered[name].data[tuple(map(slice, own.shape))]
             if torch.equal(part, own):
                 own.data = part
-
-
-def return_memory(device: Device) -> None:
-    """Allocators keep what was freed, so a copy dropped while loading would go on counting against the process."""
-    gc.collect()
-    if device.name.startswith("cuda"):
-        torch.cuda.empty_cache()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)

@@ -13,21 +13,24 @@ from zoo.chunking import chunks
 from zoo.data import starter
 from zoo.data.content import parse_json
 from zoo.data.questions import Request, TooManyOptions
-from zoo.hardware import DTYPES, gains_from_packed_weights, token_budget
+from zoo.hardware import DTYPES, free_memory, gains_from_packed_weights, token_budget
 from zoo.model import int8, linears
 from zoo.model.answers import Floats, Reply, Usage, answer, softmax
-from zoo.model.commons import Commons, return_memory
+from zoo.model.commons import Commons
 from zoo.model.graphs import Graphs
 from zoo.model.layouts import Asked
-from zoo.model.network import load_torso, read_states
+from zoo.model.network import read_states
 from zoo.model.precision import of_floats, permitted
 from zoo.model.prompts import Prompt, Prompter, batches
 from zoo.model.sight import Sight
 from zoo.model.tokens import Tokens
+from zoo.model.torsos import load_torso
 from zoo.model.weights import Weights
 from zoo.plugins import CheckError, Device, WindowError
 from zoo.plugins.batch import Batch, Tree
 from zoo.plugins.errors import located
+from zoo.plugins.manager import plugin
+from zoo.progress import say_once
 
 Prepared = tuple[Request, list[Prompt]]
 
@@ -62,11 +65,15 @@ class Decider:
         self.prompter = Prompter(self.spec.prompt, tokens, self.sight)
         self._lock = threading.Lock()
         self._graphs = Graphs(self.torso) if device.name.startswith("cuda") else None
+        if device.is_gpu:
+            say_once(
+                plugin(self.spec.base.plugin).call("training", base=self.torso.base, device=device).notice
+            )
         if self.device.dtype == "int8":
             if not int8.is_available():
                 raise CheckError("this build of torch has no exact int8 kernel for this CPU")
             int8.quantise(self.torso.layers, self._read_sample)
-            return_memory(device)
+            free_memory()
         elif not commons and gains_from_packed_weights(device) and linears.can_pack(DTYPES[device.dtype]):
             linears.pack(
                 self.torso.layers, lambda: self.torso.encode(Batch([Tree.plain([0, 0])]), np.arange(2))

@@ -6,39 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from zoo.hardware import DTYPES, refuse_int8
 from zoo.model.graphs import Graphs
 from zoo.model.prompts import Prompt
 from zoo.model.sight import Sight
-from zoo.plugins import Base, Device, Torso
+from zoo.plugins import Torso
 from zoo.plugins.batch import Batch
-from zoo.plugins.manager import Plugin, plugin
-from zoo.registry.bases import Pinned
 
 ABSENT = -1e9
 """The logit of an option that a question does not have."""
-
-
-def build_torso(reader: Plugin, base: Base, layers: int | None, dtype: torch.dtype) -> Torso:
-    cut = reader.call("truncate", base=base, layers=layers)
-    return reader.call("load", base=base, cut=cut, dtype=dtype)
-
-
-def use_fused_activations(model: torch.nn.Module) -> None:
-    """transformers spells this GELU out in eight passes over the widest tensor; torch has it as one."""
-    for name, module in list(model.named_modules()):
-        if type(module).__name__ == "NewGELUActivation":
-            model.set_submodule(name, torch.nn.GELU("tanh"))
-
-
-def load_torso(base: Pinned, layers: int | None, device: Device, final_norm: bool = True) -> Torso:
-    refuse_int8(device)
-    torso = build_torso(plugin(base.plugin), base.files(), layers, DTYPES[device.dtype])
-    torso.prepare(device.name)
-    use_fused_activations(torso.model)
-    if not final_norm:
-        torso.drop_final_norm()
-    return torso
 
 
 @dataclass(frozen=True)

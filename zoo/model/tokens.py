@@ -6,6 +6,9 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from zoo.data.questions import MAX_CHARACTERS
+from zoo.plugins import WindowError
+
 MARKUP = re.compile(r"<.+>")
 UNKNOWN = ("<unk>", "[UNK]")
 CACHED_CHARACTERS = 2000
@@ -45,6 +48,8 @@ class Tokens:
 
     def with_offsets(self, text: str) -> tuple[list[int], Offsets]:
         """The ids of plain text, and the characters that each covers."""
+        if len(text) > MAX_CHARACTERS:
+            raise WindowError(f"a text of {len(text):,} characters is past any context window")
         if len(text) > CACHED_CHARACTERS:  # only the batch call lets other threads run meanwhile
             (encoded,) = self._tokenizer.encode_batch([text], add_special_tokens=False)
         else:

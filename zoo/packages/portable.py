@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 
 from zoo.model.adapter import Adapter, is_linear
-from zoo.model.network import build_torso
 from zoo.model.spec import Spec, VisionSpec
 from zoo.model.tensors import check_fit
+from zoo.model.torsos import build_torso
 from zoo.model.weights import Weights
 from zoo.plugins import Base, Images, InputError, Lora, Portable, Torso
 from zoo.plugins.errors import DamageError, located

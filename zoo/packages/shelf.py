@@ -9,7 +9,7 @@ from pathlib import Path
 import tomlkit
 from filelock import FileLock
 
-from zoo.files import home, replacing
+from zoo.files import flush, home, replacing
 from zoo.packages.archive import export
 from zoo.packages.sums import SHORT_DIGEST, check_sums
 from zoo.packages.urls import shown
@@ -49,7 +49,9 @@ def shelve(folder: Path, digest: str) -> Path:
     place = shelf() / digest
     with FileLock(shelf() / ".lock"):
         if not place.exists():
+            flush(folder, deep=True)
             folder.rename(place)
+            flush(shelf())
     return place
 
 

@@ -56,7 +56,7 @@ class Scorer:
                 found = row_logits(decider, rows, advance)
             write_json(folder / "logits.json", [None if row is None else row.tolist() for row in found])
 
-        base = self.weights.spec.base.identity
+        base = [files.identity for files in self.weights.spec.checkpoints.values()]
         step = Step.of("logits", model=self.key, base=base, rows=rows_digest(rows), dtype=self.device.dtype)
         step.run(build)
         stored = json.loads((step.folder / "logits.json").read_bytes())

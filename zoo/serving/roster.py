@@ -8,8 +8,10 @@ from pathlib import Path
 
 from PIL import Image
 
-from zoo.model.commons import Commons, files_key, return_memory
+from zoo.hardware import free_memory
+from zoo.model.commons import Commons, files_key
 from zoo.model.decider import Decider, Prepared
+from zoo.model.precision import permitted
 from zoo.packages.loading import Model, find_model
 from zoo.plugins import Device, InputError, ZooError
 from zoo.plugins.errors import unknown
@@ -32,7 +34,7 @@ class Roster:
 
     def __init__(self, models: Sequence[str | Path], device: Device) -> None:
         self.served = _load(models, device)
-        return_memory(device)
+        free_memory()
 
     def find(self, name: object) -> Decider:
         if not isinstance(name, str | None):
@@ -58,7 +60,7 @@ def _load(models: Sequence[str | Path], device: Device) -> dict[str, Served]:
         commons = Commons() if len(group) > 1 else None
         for model in sorted(group, key=lambda model: -model.weights.spec.layers):
             name = model.name if namesakes[model.name] == 1 else model.reference
-            say(f"Loading {name} on {device.name} in {device.dtype}")
+            say(f"Loading {name} on {device.name} in {permitted(model.weights.spec, device, name).dtype}")
             loaded[model.reference] = _warmed(Decider(model.weights, device, name, commons), model)
     return {own.decider.name: own for own in (loaded[model.reference] for model in found)}
 

@@ -13,13 +13,14 @@ from zoo.plugins import Device
 from zoo.progress import say
 
 PARTS = ("MLP", "LayerFF", "RMSNorm", "RMSNormGated")
-WORTHWHILE_FLOPS = {"cpu": 2e14, "gpu": 5e16}
-"""A run of this size repays the minute or so that compiling takes."""
+WORTHWHILE_FLOPS = 5e16
+"""Some minutes of a large GPU, which repay the minute or so that compiling takes."""
 TOLERANCE = {"fp32": 1e-3, "bf16": 0.1}
 
 
 def is_worthwhile(flops: float, device: Device) -> bool:
-    return flops >= WORTHWHILE_FLOPS["gpu" if device.is_gpu else "cpu"]
+    """On a CPU, matrix products leave it too little to gain."""
+    return device.is_gpu and flops >= WORTHWHILE_FLOPS
 
 
 def _parts(module: nn.Module) -> Iterator[nn.Module]:

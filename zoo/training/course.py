@@ -1,27 +1,24 @@
 """A course: one base taken through one recipe. Planning one checks everything, and reads no weights."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from zoo.data.captions import captions_from, read_captions
+from zoo.data.captions import read_captions
 from zoo.data.datasets import read_parts
 from zoo.data.rows import Row
-from zoo.data.splits import Splits, apart_from, sample, seen_marks
 from zoo.model.adapter import is_linear
-from zoo.model.network import build_torso
 from zoo.model.spec import VisionSpec
+from zoo.model.torsos import build_torso
 from zoo.packages.loading import Model, find_model
 from zoo.plugins import InputError
 from zoo.plugins.checkpoint import quiet_transformers
 from zoo.registry import Registry
 from zoo.registry.bases import NamedBase
-from zoo.registry.datasets import Teacher
 from zoo.registry.recipes import Settings
 from zoo.registry.schema import Shape
 from zoo.registry.towers import NamedVision
-from zoo.training.mixing import blind_copies, replayed
 from zoo.training.stages import FROM_BASE, Stage, resolve_recipe
 from zoo.training.teaching import Source
 
@@ -58,7 +55,7 @@ class Course:
     uses_own_data: bool = False
     """True when the run names no data, so that each stage keeps the recipe's."""
     vision: NamedVision | None = None
-    _read: dict[tuple[str, ...], list[Row]] = field(default_factory=dict)
+    _read: dict[tuple[tuple[str, ...], bool], list[Row]] = field(default_factory=dict)
 
     @classmethod
     def plan(
@@ -174,67 +171,15 @@ class Course:
         """The recipe's own data: that of its last stage."""
         return self.stages[-1].settings.data
 
-    def _sources(self, names: Sequence[str], splits: Splits, are_captions: bool = False) -> list[Row]:
-        """Rows from outside the run's own data. None that is related to an evaluated row is kept."""
-        if tuple(names) not in self._read:
-            if are_captions:
-                rows = [
-                    row
-                    for name in names
-                    for row in read_captions(self.registry.path_or_unknown("datasets", name))
-                ]
-            else:
-                rows = read_parts({"train": names}, self.registry).get("train", [])
-            self._read[tuple(names)] = apart_from(rows, seen_marks(splits.held_out))
-        return self._read[tuple(names)]
-
-    def replay(self, stage: Stage, splits: Splits) -> list[Row]:
-        is_used = stage.settings.replay and (self.uses_own_data or "replay" in stage.kept)
-        return (
-            self._sources(stage.settings.replay, splits)
-            if is_used and stage.settings.objective == "decide"
-            else []
-        )
-
-    def labelled_rows(self, stage: Stage, splits: Splits) -> list[Row]:
-        settings, is_caption = stage.settings, stage.settings.objective == "caption"
-        if "data" in stage.kept or (self.uses_own_data and settings.data not in ([], self.data)):
-            rows = self._sources(settings.data, splits, is_caption)
-        else:
-            rows = captions_from(splits.train) if is_caption else splits.train
-        rows = sample(rows, settings.max_rows) + self.replay(stage, splits)
-        if not rows:
-            raise InputError(f"stage {stage.name!r} has no {'captions' if is_caption else 'training rows'}")
-        pictured = [row for row in rows if row.images]
-        return pictured + replayed([row for row in rows if not row.images], settings) if pictured else rows
-
-    def rows(self, stage: Stage, splits: Splits) -> list[Row]:
-        """All that a stage trains on."""
-        rows, settings = self.labelled_rows(stage, splits), stage.settings
-        if settings.objective == "caption":
-            return rows
-        if not settings.teacher_weight and not settings.teacher_mix:
-            rows = [replace(r, teacher=None, teachers=()) if r.teacher or r.teachers else r for r in rows]
-        elif settings.teacher:
-            teacher = Teacher(
-                model=settings.teacher, types=tuple(settings.teacher_types), agree=settings.teacher_agree
-            )
-            rows = [replace(row, teachers=(*row.teachers, teacher)) for row in rows]
-        return rows + blind_copies(rows, settings)
-
-    def check_rows(self, splits: Splits) -> None:
-        """Refuse images without eyes, and a graft that nothing would train."""
-        trained = [row for stage in self.stages for row in self.labelled_rows(stage, splits) if row.images]
-        pictured = trained or [row for row in splits.held_out if row.images]
-        if pictured and not self.vision and not self.start_has_graft:
-            raise InputError(
-                f"row {pictured[0].id} has images, and {self.base.name} reads text only; "
-                "give it a vision adapter from `zoo list vision`"
-            )
-        if self.vision and self.vision.entry.source and not trained:
-            raise InputError(
-                f"the graft {self.vision.name} needs training rows with images, and there are none"
-            )
+    def read(self, names: Sequence[str], are_captions: bool) -> list[Row]:
+        """A stage's own data, read once for all seeds and folds."""
+        key = (tuple(names), are_captions)
+        if key not in self._read and are_captions:
+            paths = (self.registry.path_or_unknown("datasets", name) for name in names)
+            self._read[key] = [row for path in paths for row in read_captions(path)]
+        elif key not in self._read:
+            self._read[key] = read_parts({"train": names}, self.registry).get("train", [])
+        return self._read[key]
 
     def describe(self) -> dict[str, Any]:
         """The exact recipe, for a package. Files are named without their folders."""

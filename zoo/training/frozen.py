@@ -15,11 +15,12 @@ from zoo.files import digest_of
 from zoo.hardware import token_budget
 from zoo.model.answers import Floats, softmax
 from zoo.model.layouts import Asked, Strands, as_text
-from zoo.model.network import load_torso, read_states
+from zoo.model.network import read_states
 from zoo.model.prompts import Prompt, Prompter, Read, batches
 from zoo.model.sight import Sight
 from zoo.model.spec import PromptSpec
 from zoo.model.tokens import Tokens, chat_frame
+from zoo.model.torsos import load_torso
 from zoo.plugins import Device, InputError, Torso, WindowError
 from zoo.plugins.batch import Tree
 from zoo.progress import progress

@@ -10,12 +10,12 @@ from torch import nn
 from zoo.hardware import token_budget
 from zoo.model.adapter import is_linear
 from zoo.model.layouts import LAYOUTS
-from zoo.model.network import load_torso
 from zoo.model.prompts import Prompt
 from zoo.model.sight import Sight
 from zoo.model.spec import PromptSpec
 from zoo.model.tokens import chat_frame
-from zoo.plugins import Device, Readout, Training
+from zoo.model.torsos import load_torso
+from zoo.plugins import Device, InputError, Readout, Training
 from zoo.plugins.manager import plugin
 from zoo.registry.bases import Pinned
 from zoo.registry.recipes import Settings
@@ -99,14 +99,24 @@ class Learner(ABC):
             chat=chat_frame(torso.tokenizer) if settings.layout == "ptr14" and torso.causal else None,
         )
 
+    @property
+    def can_checkpoint(self) -> bool:
+        return self.torso.model.supports_gradient_checkpointing
+
     def fit_to_memory(self, longest: int) -> int:
         """The tokens that one pass may take. Activations are recomputed only if the longest row needs that."""
         layers, size = self.torso.layers, 2 if self.device.dtype == "bf16" else 4
         features = sum(sum(module.weight.shape) for module in layers.modules() if is_linear(module))
         free = USABLE_MEMORY * self.device.memory - self.frozen_parameters * size
         affordable = int(free / activation_bytes(features, size))
-        choices = (self.settings.checkpointing, self.advice.checkpointing, affordable < longest)
+        choices = (
+            self.settings.checkpointing,
+            self.advice.checkpointing,
+            affordable < longest and self.can_checkpoint,
+        )
         if next(choice for choice in choices if choice is not None):
+            if not self.can_checkpoint:
+                raise InputError(f"{self.base.name} has no activation checkpointing; try a smaller `window`")
             # The reentrant kind gives wrong gradients where layers share keys and values.
             self.torso.model.activation_checkpointing_enable({"use_reentrant": False})
             for layer in layers:

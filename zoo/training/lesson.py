@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -18,12 +19,13 @@ from zoo.model.spec import VisionSpec
 from zoo.model.tensors import Tensors, snapshot
 from zoo.model.weights import PROJECTOR, Weights
 from zoo.plugins import Device, InputError
-from zoo.progress import say
+from zoo.progress import say, say_once
 from zoo.registry import Registry
 from zoo.registry.bases import Pinned
 from zoo.registry.recipes import Settings
 from zoo.store import Step
 from zoo.training.captioner import Captioner
+from zoo.training.compiling import is_worthwhile
 from zoo.training.frozen import Frozen
 from zoo.training.grounding import ground
 from zoo.training.loop import Loop, seed_torch
@@ -63,6 +65,7 @@ class Briefing:
     lesson: "Lesson"
     steps: list[list[Draw]]
     longest: int
+    compiles: bool
     device: Device
     """The leader's."""
 
@@ -71,6 +74,8 @@ class Briefing:
         with torch.random.fork_rng(devices=[]):
             learner = self.start.learner(lesson.settings, replace(device, dtype=self.device.dtype))
             with storing(learner.sight, lesson.rows):
+                if self.compiles and isinstance(learner, Student):
+                    learner.compile()
                 loop = Loop(learner, lesson.seed, learner.fit_to_memory(self.longest), team)
                 loop.run(self.steps, lesson.step, lesson.title)
 
@@ -87,8 +92,7 @@ class Lesson:
         settings, rows = self.settings, with_targets(self.rows, registry, device)
         with torch.random.fork_rng(devices=[]):
             learner = start.learner(settings, device)
-            if learner.advice.notice:
-                say(learner.advice.notice)
+            say_once(learner.advice.notice)
             with storing(learner.sight, rows):
                 if learner.sight and start.projector is None:
                     is_wanted = settings.projector_start == "fitted"
@@ -127,7 +131,11 @@ class Lesson:
             steps = self._anchored(steps, learner)
         team = current_team()
         loop = Loop(learner, self.seed, learner.fit_to_memory(max(lengths)), team)
-        with team.training(Briefing(start, self, steps, max(lengths), learner.device)):
+        tokens = sum(map(len, steps)) * fmean(lengths)
+        compiles = is_worthwhile(4 * learner.frozen_parameters * tokens / team.size, learner.device)
+        with team.training(Briefing(start, self, steps, max(lengths), compiles, learner.device)):
+            if compiles and isinstance(learner, Student):
+                learner.compile()
             record = loop.run(steps, self.step, self.title)
         return {
             "rows": len(rows),

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from zoo.execution.memory import free_memory
 from zoo.execution.signals import holding
 from zoo.execution.team import Team
 from zoo.files import digest_of
-from zoo.model.prompts import Prompt, batches
+from zoo.hardware import free_memory
+from zoo.model.prompts import Prompt
+from zoo.model.sharing import passes
 from zoo.plugins import CheckError
 from zoo.progress import progress, say
 from zoo.store import Step
@@ -114,7 +115,7 @@ class Loop:
             seed_torch(self.seed, number, *([] if self.team.leads else [self.team.rank]))
             total = self.parameters[0].new_zeros(())
             try:
-                for places in batches([prompts[row] for row in own], self.budget):
+                for places in passes([prompts[row] for row in own], self.budget):
                     rows = [own[place] for place in places]
                     total += _backward(loss_of(rows))
                 return total
@@ -128,7 +129,7 @@ class Loop:
         learner = self.learner
         where = f"{learner.device.name} ran out of memory"
         if len(lengths) > 1:
-            self.budget = sum(lengths) // 2
+            self.budget = min(self.budget, sum(lengths)) // 2
             say(f"{where}; going on with {self.budget:,} tokens a pass")
         elif learner.settings.checkpointing is None and learner.advice.checkpointing is None:
             say(f"{where}; going on with activation checkpointing")

@@ -24,6 +24,7 @@ from zoo.store import Step
 from zoo.training.averaging import average
 from zoo.training.course import Course
 from zoo.training.lesson import RECORD, Lesson, Start
+from zoo.training.material import Material
 from zoo.training.teaching import Source
 from zoo.training.temperatures import refit
 
@@ -58,6 +59,7 @@ class Run:
         refuse_int8(device)
         self.course, self.splits, self.seed, self.device = course, splits, seed, device
         self.title, self.depths = title, list(depths)
+        self.material = Material(course, splits)
 
     @cached_property
     def base(self) -> Pinned:
@@ -78,7 +80,7 @@ class Run:
         course, stages = self.course, []
         parents = [self.first_weights]
         for number, stage in enumerate(course.stages):
-            rows, members, vision = course.rows(stage, self.splits), [], self._vision(number)
+            rows, members, vision = self.material.rows[number], [], self._vision(number)
             teachers = {
                 t: Source(t.model, course.registry).identity for t in {t for r in rows for t in r.teachers}
             }
@@ -134,7 +136,7 @@ class Run:
     @cached_property
     def first_image_stage(self) -> int:
         """The number of stages, if none has images."""
-        has_images = [any(row.images for row in self.course.rows(s, self.splits)) for s in self.course.stages]
+        has_images = [any(row.images for row in rows) for rows in self.material.rows]
         return [*has_images, True].index(True)
 
     def after(self, number: int, head: int = 0) -> tuple[Weights | None, Tensors | None]:
@@ -160,7 +162,7 @@ class Run:
         after = self.scorer(last)
         if not before or not after:
             return None
-        spare = (row for stage in self.course.stages for row in self.course.replay(stage, self.splits))
+        spare = (row for rows in self.material.replay for row in rows)
         rows = [row for row in self.splits.test if not row.images]
         rows = rows or sample(
             apart_from([row for row in spare if not row.kl_only], self.seen), TEXT_CHECK_ROWS
@@ -204,7 +206,7 @@ class Run:
     @cached_property
     def seen(self) -> set[str]:
         """The marks of all that the model was trained on. A copy with no image ties nothing to its state."""
-        rows = (row for stage in self.course.stages for row in self.course.labelled_rows(stage, self.splits))
+        rows = (row for rows in self.material.labelled for row in rows)
         return seen_marks(rows) | (self.course.start.seen if self.course.start else set())
 
     def package(self, scorer: Scorer, scores: dict[str, Any]) -> str:

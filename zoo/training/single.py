@@ -5,10 +5,9 @@ from typing import Any
 
 from zoo.data.datasets import columns_given, read_parts
 from zoo.data.splits import Splits, make_splits
-from zoo.execution.memory import free_memory
 from zoo.execution.signals import orderly_sigterm
 from zoo.execution.team import Team
-from zoo.hardware import choose_device
+from zoo.hardware import choose_device, free_memory
 from zoo.packages.loading import check_name_for
 from zoo.packages.shelf import give_name
 from zoo.progress import use_plain_lines
@@ -19,6 +18,7 @@ from zoo.registry.schema import Arm
 from zoo.scoring.metrics import metrics
 from zoo.training.course import Course
 from zoo.training.lesson import Briefing
+from zoo.training.material import Material
 from zoo.training.run import Run
 from zoo.training.trust import DEFAULT_ACCURACY, check_accuracy, fit_thresholds, threshold_table
 
@@ -45,7 +45,7 @@ def plan_one(
     )
     parts = read_parts({"train": [str(data)] if data else course.data}, registry, columns)
     splits = make_splits(parts, needed, seen=course.start.seen if course.start else None)
-    course.check_rows(splits)
+    Material(course, splits).check()
     splits.report_overlap()
     return course, splits, (checked.seeds or [0])[0]
 
