@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -42,8 +41,9 @@ def padded_to(batch: Batch, size: int, causal: bool) -> Batch:
     zeros, trees = np.zeros(size - len(batch), np.int64), list(batch.trees)
     if causal:
         last = trees.pop()
-        own = {name: getattr(last, name) for name in ("ids", "positions", "branch", "leaf")}
-        trees.append(replace(last, **{k: np.pad(v, (0, len(zeros)), mode="edge") for k, v in own.items()}))
+        fields = last.ids, last.positions, last.branch, last.leaf
+        ids, positions, branch, leaf = (np.pad(own, (0, len(zeros)), mode="edge") for own in fields)
+        trees.append(Tree(ids, positions, branch, leaf))
     elif len(zeros):
         trees.append(Tree(zeros, zeros, zeros + 1, zeros))
     return Batch(trees)
