@@ -29,7 +29,7 @@ PHASES = {
     "registry": [(bakeoff, "give_name"), (Ledger, "log")],
 }
 WRITERS = (
-    "store.py",
+    "store/__init__.py",
     "files.py",
     "loop.py",
     "lesson.py",

@@ -10,7 +10,6 @@ from support import toy_rows
 
 from zoo.cli import main as zoo_main
 from zoo.data.rows import parse_row
-from zoo.execution.team import Team
 from zoo.hardware import choose_device
 from zoo.registry import read_registry
 from zoo.registry.bases import NamedBase
@@ -18,6 +17,7 @@ from zoo.registry.recipes import Settings
 from zoo.training import loop
 from zoo.training.schedule import draw
 from zoo.training.student import Student
+from zoo.training.team import Team
 
 CASES = {"uneven": [150, 3, 1, 20, 1, 8, 40], "idle rank": [5]}
 """Words added to each row of a step."""

@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 from support import toy_rows, write_lines
 
 import zoo
-from zoo.execution.signals import holding
 from zoo.model.weights import Weights
+from zoo.signals import holding
 from zoo.store import RowCache, Step
 from zoo.training import loop
 from zoo.training.student import Student

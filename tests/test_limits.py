@@ -19,8 +19,8 @@ from test_serving import PATH, ZSTD, serving, zstd
 
 import zoo
 from zoo.data import content, images, questions
+from zoo.data.tables import delimited, workbooks
 from zoo.packages import archive
-from zoo.tables import delimited, workbooks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the caps are those of Linux")
 MB, CAP_BYTES, CAP_SECONDS = 1 << 20, 400 << 20, 20

@@ -11,7 +11,7 @@ import torch
 from ranks import CASES, gradients
 from support import ROOT, toy_rows, write_lines
 
-from zoo.execution.team import Team
+from zoo.training.team import Team
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback interface")
 

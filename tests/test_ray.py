@@ -14,9 +14,9 @@ from support import read_lines
 
 import zoo
 from zoo.execution import cluster
-from zoo.execution.bucket import Bucket
 from zoo.execution.orders import Parcel
 from zoo.store import Step
+from zoo.store.bucket import Bucket
 from zoo.training import loop
 
 ray = pytest.importorskip("ray")

@@ -17,9 +17,9 @@ from zoo.bakeoff.report import answers, figures, findings, leaderboard, write_re
 from zoo.chart import Axis
 from zoo.data.questions import Question
 from zoo.data.rows import Row
+from zoo.data.tables.form import Form, Label
 from zoo.scoring.metrics import metrics
 from zoo.scoring.predictions import predictions_for
-from zoo.tables.form import Form, Label
 from zoo.training.trust import fit_thresholds
 
 MARKUP = '</blockquote></svg><script>document.title="x"</script><img src=x> **bold** [a](b) | {{ 7*7 }} &amp;'

@@ -28,8 +28,8 @@ from zoo.packages.loading import find_model
 from zoo.serving import server as server_module
 from zoo.serving.bodies import zstd
 from zoo.serving.roster import Roster
-from zoo.serving.server import Server
-from zoo.serving.settings import Limits, key_for
+from zoo.serving.server import Server, key_for
+from zoo.serving.settings import Limits
 
 PATH, STATE, PATIENCE = "/v1/systemone", "it is a big red ball", 120
 

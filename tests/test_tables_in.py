@@ -16,9 +16,9 @@ from support import write_lines
 
 from zoo.data.datasets import columns_given, read_dataset
 from zoo.data.splits import make_splits
+from zoo.data.tables.times import read_times
 from zoo.plugins import InputError
 from zoo.registry import read_registry
-from zoo.tables.times import read_times
 
 HEADER = ["id", "subject", "body", "team", "urgent", "stars"]
 TICKETS = [

@@ -16,10 +16,10 @@ from support import read_lines, write_lines
 from test_vision import TOWER, noise
 
 import zoo
+from zoo.data.tables.form import Form, Label
 from zoo.model.answers import NoulAnswer
 from zoo.packages.loading import find_model
-from zoo.tables.deciding import decide_table
-from zoo.tables.form import Form, Label
+from zoo.serving.tables import decide_table
 
 ANSWERS = [
     f"{name}_{part}"

@@ -7,12 +7,12 @@ from zoo.plugins.errors import CheckError, InputError, WindowError, ZooError
 
 if TYPE_CHECKING:
     from zoo.bakeoff.run import run_bakeoff
+    from zoo.bakeoff.sweep import sweep
+    from zoo.evaluation import evaluate
     from zoo.packages.loading import load
     from zoo.packages.sharing import add, pack, push, verify
-    from zoo.scoring.evaluation import evaluate
     from zoo.training.derive import calibrate, soup
     from zoo.training.single import train
-    from zoo.training.sweep import sweep
     from zoo.training.teaching import teach
 
 __all__ = [
@@ -38,13 +38,13 @@ __all__ = [
 _MODULES = {
     "add": "zoo.packages.sharing",
     "calibrate": "zoo.training.derive",
-    "evaluate": "zoo.scoring.evaluation",
+    "evaluate": "zoo.evaluation",
     "load": "zoo.packages.loading",
     "pack": "zoo.packages.sharing",
     "push": "zoo.packages.sharing",
     "run_bakeoff": "zoo.bakeoff.run",
     "soup": "zoo.training.derive",
-    "sweep": "zoo.training.sweep",
+    "sweep": "zoo.bakeoff.sweep",
     "teach": "zoo.training.teaching",
     "train": "zoo.training.single",
     "verify": "zoo.packages.sharing",

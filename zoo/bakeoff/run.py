@@ -19,10 +19,10 @@ from zoo.bakeoff.report import write_report
 from zoo.bakeoff.rule import Bootstrap, Standing, decide, metric_and_rules
 from zoo.data.datasets import columns_given
 from zoo.data.rows import form_of
+from zoo.data.tables.questions_file import write_questions
+from zoo.data.tables.reading import format_of, is_spreadsheet
 from zoo.execution.crew import Crew, Job, choose_executor, hired
 from zoo.execution.orders import as_failure
-from zoo.execution.signals import orderly_sigterm
-from zoo.execution.team import refuse_launcher
 from zoo.files import digest_of, home
 from zoo.hardware import free_memory
 from zoo.model.torsos import loading_once
@@ -32,9 +32,9 @@ from zoo.progress import say
 from zoo.registry.schema import check_name
 from zoo.scoring.endpoint import Endpoint
 from zoo.scoring.metrics import capability_range, metrics
-from zoo.tables.questions_file import write_questions
-from zoo.tables.reading import format_of, is_spreadsheet
+from zoo.signals import orderly_sigterm
 from zoo.training.run import Run
+from zoo.training.team import refuse_launcher
 
 HELD_OUT_STATEMENT = "The selection rows chose the winner; the test rows were scored only afterwards."
 AVERAGED = ("accuracy", "nll", "brier", "ece", "intelligence", "capability", "coverage")

@@ -78,8 +78,8 @@ def check(
 ) -> None:
     """Show a table's classes, blanks, duplicates, conflicts, near spellings and rare classes."""
     from zoo.data.datasets import columns_given
+    from zoo.data.tables.checking import check_table, findings
     from zoo.registry.datasets import Columns
-    from zoo.tables.checking import check_table, findings
 
     named = columns_given(
         text=text, label=label, image=image, id=id, group=group, time=time, sheet=sheet, questions=questions

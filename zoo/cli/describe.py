@@ -5,13 +5,13 @@ from typing import Any
 
 from zoo.model.spec import MANIFEST
 from zoo.packages.loading import find_model
-from zoo.packages.urls import is_url
-from zoo.packages.urls import shown as without_secrets
 from zoo.plugins.errors import InputError, unknown
 from zoo.registry import Registry, read_registry
 from zoo.registry.bases import NamedBase
 from zoo.registry.schema import ENTRY_TYPES
 from zoo.training.stages import resolve_recipe
+from zoo.urls import is_url
+from zoo.urls import shown as without_secrets
 
 OPTION_ORDER = {
     True: "order-free: options are hidden from each other, so their order cannot matter",

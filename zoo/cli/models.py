@@ -54,7 +54,7 @@ def decide(
             source, name = open(sys.stdin.fileno(), "rb", closefd=False), "standard input"  # noqa: SIM115
         from zoo import load
         from zoo.model.streaming import answer_lines
-        from zoo.tables.deciding import decide_table, is_table
+        from zoo.serving.tables import decide_table, is_table
 
         decider = load(model, device=device, precision=precision)
         if file and is_table(file, decider.spec, named):

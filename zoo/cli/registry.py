@@ -18,9 +18,9 @@ def list_entries(
     as_json: AsJson = False,
 ) -> None:
     """List the registry."""
-    from zoo.packages.urls import shown
     from zoo.registry import read_registry
     from zoo.registry.schema import ENTRY_TYPES
+    from zoo.urls import shown
 
     if kind and kind not in ENTRY_TYPES:
         raise unknown("kind", kind, ENTRY_TYPES)

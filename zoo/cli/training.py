@@ -17,9 +17,9 @@ from zoo.cli.common import (
     print_scores,
     print_table,
 )
-from zoo.execution.team import launched
 from zoo.markdown import number
 from zoo.progress import duration
+from zoo.training.team import launched
 
 app = typer.Typer()
 

@@ -11,13 +11,13 @@ from zoo.data.rows import Row, read_rows
 from zoo.data.sources.building import built_rows, needs_download
 from zoo.data.sources.origins import Origin
 from zoo.data.splits import sample
+from zoo.data.tables.form import Form
+from zoo.data.tables.labelled import Labelled
+from zoo.data.tables.reading import first_object, format_of, is_spreadsheet
 from zoo.plugins.errors import InputError
 from zoo.registry import Registry
 from zoo.registry.datasets import SPLITS, Columns, DatasetEntry
 from zoo.registry.fields import validated
-from zoo.tables.form import Form
-from zoo.tables.labelled import Labelled
-from zoo.tables.reading import first_object, format_of, is_spreadsheet
 
 UNKNOWN_ROWS = 10_000
 """What a dry run assumes of a source whose entry gives no size."""

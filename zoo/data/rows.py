@@ -12,11 +12,11 @@ from zoo.data.content import check_content, read_json_lines, write_json_lines
 from zoo.data.formats import own_format
 from zoo.data.photos.benchmarks import parquet_rows
 from zoo.data.questions import Question
+from zoo.data.tables.form import Form
+from zoo.data.tables.reading import is_spreadsheet, needs_columns
 from zoo.files import digest_of, file_digest, is_file
 from zoo.plugins.errors import InputError, located
 from zoo.registry.datasets import Teacher
-from zoo.tables.form import Form
-from zoo.tables.reading import is_spreadsheet, needs_columns
 
 YES_NO = {
     **dict.fromkeys(["no", "n", "false", "f", "0", "0.0"], 0),

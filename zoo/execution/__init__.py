@@ -1,1 +1,1 @@
-"""Where work runs: in this process, on several devices, or on a cluster."""
+"""Where a bake-off's runs are trained: in this process, on several devices, or on a cluster."""

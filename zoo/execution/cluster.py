@@ -11,10 +11,10 @@ from unittest.mock import patch
 import torch
 
 from zoo.execution.orders import RETRIES, Parcel, open_parcel
-from zoo.execution.signals import handling, holding
 from zoo.plugins import CheckError
 from zoo.plugins.errors import library
 from zoo.progress import say
+from zoo.signals import handling, holding
 
 SAVING_SECONDS = 60
 PRIVATE = {

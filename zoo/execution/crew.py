@@ -11,7 +11,6 @@ from typing import NamedTuple
 import torch
 
 from zoo.data.rows import rows_digest
-from zoo.execution.bucket import Bucket
 from zoo.execution.cluster import RayExecutor
 from zoo.execution.local import LocalExecutor
 from zoo.execution.orders import Executor, Order, Parcel, Surroundings, as_failure
@@ -20,6 +19,7 @@ from zoo.plugins import Device, InputError, ZooError
 from zoo.plugins.errors import unknown
 from zoo.progress import duration, say
 from zoo.store import Step, runs_folder
+from zoo.store.bucket import Bucket
 from zoo.training.run import Run
 
 EXECUTORS = ("local", "ray")

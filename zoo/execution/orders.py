@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, Protocol, Self
 import torch
 
 from zoo.data.splits import Splits
-from zoo.execution import bucket
 from zoo.files import file_digest, home
 from zoo.hardware import choose_device, free_memory
 from zoo.plugins import CheckError, Device, ZooError
 from zoo.plugins.errors import is_out_of_room
 from zoo.progress import use_plain_lines
 from zoo.registry.towers import NamedVision
+from zoo.store import bucket
 from zoo.training import trackers
 from zoo.training.course import Course
 from zoo.training.run import Run

@@ -7,12 +7,12 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat, PositiveInt, model_serializer
 
+from zoo.data.tables.form import Form
 from zoo.files import check_format
 from zoo.kinds import Kind
 from zoo.plugins.errors import InputError
 from zoo.registry.bases import Pinned
 from zoo.registry.fields import validated
-from zoo.tables.form import Form
 
 PACKAGE_FORMAT = 1
 MANIFEST = "zoo.json"

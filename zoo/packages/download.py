@@ -10,10 +10,10 @@ from zoo.model.spec import MANIFEST
 from zoo.packages.archive import MAX_ARCHIVE_BYTES, MAX_ARCHIVE_FILES, extract, top_folder
 from zoo.packages.remote import Remote, StoredFile, WebFile
 from zoo.packages.sums import check_sums
-from zoo.packages.urls import CHUNK, TransferError, filesystem, is_http, shown, talking_to
 from zoo.plugins.errors import DamageError, InputError
 from zoo.progress import progress, say
 from zoo.store import Step
+from zoo.urls import CHUNK, TransferError, filesystem, is_http, shown, talking_to
 
 ATTEMPTS = 4
 """In a row that bring no new byte."""

@@ -8,10 +8,10 @@ from typing import Any
 
 from zoo.files import file_digest
 from zoo.packages.sums import SUMS, package_files
-from zoo.packages.urls import CHUNK, is_http, talking_to
 from zoo.plugins.errors import CheckError, InputError
 from zoo.plugins.hub import reaching_hub
 from zoo.registry.bases import HUB_ID
+from zoo.urls import CHUNK, is_http, talking_to
 
 PACKAGE_PARTS = ("adapter/", "base/", "tower/", "projector.safetensors", "probes.json")
 """What one package has and the next may lack."""

@@ -16,11 +16,11 @@ from zoo.packages.foreign import converted
 from zoo.packages.hub import fetch_from_hub, hub_repository
 from zoo.packages.shelf import by_digest, check_name_is_free, read_seen, reference, shelf
 from zoo.packages.sums import check_sums
-from zoo.packages.urls import is_url, shown
 from zoo.plugins.errors import DamageError, InputError
 from zoo.registry import Registry, read_registry
 from zoo.registry.bases import HUB_ID
 from zoo.registry.schema import CandidateEntry
+from zoo.urls import is_url, shown
 
 if TYPE_CHECKING:
     from zoo.model.decider import Decider

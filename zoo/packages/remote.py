@@ -8,7 +8,7 @@ from typing import Any, BinaryIO, NamedTuple
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
-from zoo.packages.urls import TIMEOUT_SECONDS, talking_to
+from zoo.urls import TIMEOUT_SECONDS, talking_to
 
 
 class Opened(NamedTuple):

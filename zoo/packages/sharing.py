@@ -12,10 +12,10 @@ from zoo.packages.loading import Model, find_model
 from zoo.packages.shelf import adopt, check_name_is_free, give_name, scratch_folder
 from zoo.packages.sums import package_files, visible_files
 from zoo.packages.upload import push_to_signed, push_to_store
-from zoo.packages.urls import is_http, is_url, shown
 from zoo.plugins.errors import CheckError, DamageError, InputError, located
 from zoo.progress import say
 from zoo.registry import read_registry
+from zoo.urls import is_http, is_url, shown
 
 OWN_FORMAT = "zoo"
 

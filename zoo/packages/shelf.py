@@ -12,10 +12,10 @@ from filelock import FileLock
 from zoo.files import flush, home, replacing
 from zoo.packages.archive import export
 from zoo.packages.sums import SHORT_DIGEST, check_sums
-from zoo.packages.urls import shown
 from zoo.plugins.errors import DamageError, InputError
 from zoo.registry import REGISTRY_FORMAT, Registry, read_registry, user_registry
 from zoo.registry.schema import check_name
+from zoo.urls import shown
 
 
 def shelf() -> Path:

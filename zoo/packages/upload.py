@@ -10,9 +10,9 @@ from urllib.request import BaseHandler, Request, build_opener
 
 from zoo.files import file_digest, replacing
 from zoo.packages.remote import Remote, StoredFile, WebFile
-from zoo.packages.urls import CHUNK, TIMEOUT_SECONDS, filesystem, shown, talking_to
 from zoo.plugins.errors import CheckError, InputError, ZooError
 from zoo.progress import progress
+from zoo.urls import CHUNK, TIMEOUT_SECONDS, filesystem, shown, talking_to
 
 READ_BACK = "reading it back"
 

@@ -9,7 +9,7 @@ from urllib import request as http
 from urllib.parse import parse_qsl, urlsplit
 
 from zoo.plugins.errors import CheckError, InputError, unknown
-from zoo.serving.settings import is_loopback, read_key
+from zoo.urls import is_loopback, read_key
 
 PATH = "/v1/systemone"
 KEY_VARIABLE = "ZOO_REMOTE_KEY"

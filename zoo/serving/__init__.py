@@ -1,1 +1,1 @@
-"""Models behind the System One HTTP API, and behind the Decision Index kit's engine interface."""
+"""Models at work: behind the System One HTTP API, as the Decision Index kit's engine, and on tables."""

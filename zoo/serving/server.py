@@ -2,15 +2,16 @@
 
 import signal
 import socket
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 from zoo.files import release_home
 from zoo.plugins.errors import InputError, library
 from zoo.progress import say
-from zoo.serving.settings import Limits, key_for
+from zoo.serving.settings import KEY_VARIABLE, Limits
+from zoo.signals import handling
+from zoo.urls import is_loopback, read_key
 
 KEEP_ALIVE_SECONDS = 75
 """Longer than clients and proxies keep an idle connection, or they would reuse one as it closes."""
@@ -60,7 +61,9 @@ class Server:
 
     def run(self) -> None:
         """Until `stop`, SIGTERM or Ctrl-C; then take no more requests, answer those already in, and return."""
-        with self._socket, closing(self.service), self._stopped_by_signals():
+        # uvicorn raises the signal again once it has drained, which by default would kill the process.
+        stopping = handling(lambda *_: self.stop(), signal.SIGTERM, signal.SIGINT)
+        with self._socket, closing(self.service), stopping:
             self._socket.listen()
             say(f"Serving {', '.join(self.service.roster.served)} at {self.url}")
             self._uvicorn.run([self._socket])
@@ -68,18 +71,6 @@ class Server:
 
     def stop(self) -> None:
         self._uvicorn.should_exit = True
-
-    @contextmanager
-    def _stopped_by_signals(self) -> Iterator[None]:
-        """uvicorn raises the signal again once it has drained, which by default would kill the process."""
-        is_main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGTERM, signal.SIGINT) if is_main else ()
-        before = {number: signal.signal(number, lambda *_: self.stop()) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -92,3 +83,12 @@ def _bind(host: str, port: int) -> socket.socket:
         own.close()
         raise InputError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
     return own
+
+
+def key_for(host: str, is_waived: bool) -> str | None:
+    key = read_key(KEY_VARIABLE)
+    if not (key or is_waived or is_loopback(host)):
+        raise InputError(
+            f"other machines can reach {host!r}: set {KEY_VARIABLE} to a key for clients to send, or pass --no-key"
+        )
+    return key

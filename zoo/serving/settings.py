@@ -1,12 +1,8 @@
 """What a server accepts, and from whom."""
 
-import ipaddress
-import os
-import re
 from dataclasses import dataclass
 
 from zoo.data.questions import MAX_QUESTIONS
-from zoo.plugins.errors import InputError
 
 KEY_VARIABLE = "ZOO_API_KEY"
 MB = 1 << 20
@@ -30,27 +26,3 @@ class Refusal(Exception):
     def __init__(self, status: int, message: str, headers: dict[str, str] | None = None) -> None:
         super().__init__(message)
         self.status, self.headers = status, headers
-
-
-def is_loopback(host: str) -> bool:
-    """Any other name could resolve anywhere, so none is looked up."""
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
-
-
-def read_key(variable: str) -> str | None:
-    key = os.environ.get(variable, "").strip()
-    if not re.fullmatch(r"[!-~]*", key):
-        raise InputError(f"the key in {variable} must be printable ASCII, without spaces")
-    return key or None
-
-
-def key_for(host: str, is_waived: bool) -> str | None:
-    key = read_key(KEY_VARIABLE)
-    if not (key or is_waived or is_loopback(host)):
-        raise InputError(
-            f"other machines can reach {host!r}: set {KEY_VARIABLE} to a key for clients to send, or pass --no-key"
-        )
-    return key

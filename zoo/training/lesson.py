@@ -11,7 +11,6 @@ import torch
 from safetensors.torch import save_file
 
 from zoo.data.rows import DEFAULT_FAMILY, Row
-from zoo.execution.team import Team, current_team
 from zoo.files import digest_of, write_json
 from zoo.model.layouts import Asked
 from zoo.model.sight import storing
@@ -32,6 +31,7 @@ from zoo.training.loop import Loop, seed_torch
 from zoo.training.schedule import Draw, schedule
 from zoo.training.student import Student
 from zoo.training.teaching import with_targets
+from zoo.training.team import Team, current_team
 
 MAX_STORED_QUESTIONS = 16
 RECORD = "run.json"

@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 
-from zoo.execution.signals import holding
-from zoo.execution.team import Team
 from zoo.files import digest_of
 from zoo.hardware import free_memory
 from zoo.model.prompts import Prompt
 from zoo.model.sharing import passes
 from zoo.plugins import CheckError
 from zoo.progress import progress, say
+from zoo.signals import holding
 from zoo.store import Step
 from zoo.training.learner import Learner
 from zoo.training.schedule import Draw
+from zoo.training.team import Team
 from zoo.training.trackers import tracking
 
 SAVE_EVERY_SECONDS = 45

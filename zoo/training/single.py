@@ -5,8 +5,6 @@ from typing import Any
 
 from zoo.data.datasets import columns_given, read_parts
 from zoo.data.splits import Splits, make_splits
-from zoo.execution.signals import orderly_sigterm
-from zoo.execution.team import Team
 from zoo.hardware import choose_device, free_memory
 from zoo.packages.loading import check_name_for
 from zoo.packages.shelf import give_name
@@ -16,10 +14,12 @@ from zoo.registry.datasets import Columns
 from zoo.registry.fields import validated
 from zoo.registry.schema import Arm
 from zoo.scoring.metrics import metrics
+from zoo.signals import orderly_sigterm
 from zoo.training.course import Course
 from zoo.training.lesson import Briefing
 from zoo.training.material import Material
 from zoo.training.run import Run
+from zoo.training.team import Team
 from zoo.training.trust import DEFAULT_ACCURACY, check_accuracy, fit_thresholds, threshold_table
 
 

@@ -8,8 +8,8 @@ from functools import cache
 from io import BytesIO
 from pathlib import Path
 
-from zoo.packages.urls import filesystem, is_http, is_url, shown, talking_to
 from zoo.plugins.errors import CheckError, InputError
+from zoo.urls import filesystem, is_http, is_url, shown, talking_to
 
 VARIABLE = "ZOO_STORE"
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import tomlkit
 
+from zoo.data.tables.form import Label
 from zoo.files import replacing
 from zoo.plugins.errors import InputError
 from zoo.registry.fields import validated
-from zoo.tables.form import Label
 
 GUIDE = """\
 # One table for each label column. Edit it, and pass this file back with --questions.

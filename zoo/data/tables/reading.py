@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from zoo.data.content import numbered_lines, open_binary, parse_object
+from zoo.data.tables.cells import name_key, spelling
+from zoo.data.tables.delimited import open_delimited
+from zoo.data.tables.table import Record, Table
+from zoo.data.tables.workbooks import open_workbook
 from zoo.plugins.errors import InputError, library
-from zoo.tables.cells import name_key, spelling
-from zoo.tables.delimited import open_delimited
-from zoo.tables.table import Record, Table
-from zoo.tables.workbooks import open_workbook
 
 FORMATS = {".csv": "csv", ".txt": "csv", ".tsv": "tsv", ".tab": "tsv", ".xlsx": "xlsx", ".xlsm": "xlsx"}
 FORMATS |= {".parquet": "parquet", ".jsonl": "jsonl", ".ndjson": "jsonl"}

@@ -10,17 +10,17 @@ from typing import Any
 from zoo.data.content import check_content
 from zoo.data.photos.benchmarks import stored_image
 from zoo.data.rows import Row
+from zoo.data.tables.cells import name_key, spelling, text_of
+from zoo.data.tables.form import Form, Label
+from zoo.data.tables.inference import infer
+from zoo.data.tables.questions_file import read_questions
+from zoo.data.tables.reading import needs_columns, open_table
+from zoo.data.tables.table import Record, Table
+from zoo.data.tables.times import read_times
 from zoo.files import is_file
 from zoo.plugins.errors import InputError, located
 from zoo.progress import say
 from zoo.registry.datasets import Columns
-from zoo.tables.cells import name_key, spelling, text_of
-from zoo.tables.form import Form, Label
-from zoo.tables.inference import infer
-from zoo.tables.questions_file import read_questions
-from zoo.tables.reading import needs_columns, open_table
-from zoo.tables.table import Record, Table
-from zoo.tables.times import read_times
 
 SETTLE = (
     "Correct the cell, or list it under `values`, `same` or `blank` in a questions file, "

@@ -12,6 +12,13 @@ from typing import IO, Any
 
 from zoo.chunking import chunks
 from zoo.data.questions import Question
+from zoo.data.tables.cells import name_key
+from zoo.data.tables.form import Form
+from zoo.data.tables.labelled import Shown
+from zoo.data.tables.questions_file import read_questions
+from zoo.data.tables.reading import first_object, format_of, is_spreadsheet, open_table
+from zoo.data.tables.table import Record, Table
+from zoo.data.tables.writing import Added, writer
 from zoo.files import replacing
 from zoo.model.answers import Answer
 from zoo.model.decider import Decider, Prepared
@@ -20,13 +27,6 @@ from zoo.model.spec import Spec
 from zoo.plugins.errors import InputError
 from zoo.progress import say
 from zoo.registry.datasets import Columns
-from zoo.tables.cells import name_key
-from zoo.tables.form import Form
-from zoo.tables.labelled import Shown
-from zoo.tables.questions_file import read_questions
-from zoo.tables.reading import first_object, format_of, is_spreadsheet, open_table
-from zoo.tables.table import Record, Table
-from zoo.tables.writing import Added, writer
 
 DECIMALS = 4
 ERRORS_SHOWN = 20

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from zoo.bakeoff.rule import Bootstrap, Standing
+from zoo.bakeoff.sweep_plot import plot
 from zoo.bench.timing import latencies
 from zoo.data.rows import Row
-from zoo.execution.team import refuse_launcher
 from zoo.files import home, replacing, write_json
 from zoo.hardware import choose_device
 from zoo.model.answers import Floats
@@ -23,7 +23,7 @@ from zoo.scoring.predictions import predictions_for
 from zoo.scoring.scorer import calibrated, row_logits
 from zoo.training.run import Run
 from zoo.training.single import plan_one
-from zoo.training.sweep_plot import plot
+from zoo.training.team import refuse_launcher
 from zoo.training.temperatures import refit
 
 DEFAULT_DEPTHS = 6

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile, ZipFile
 
+from zoo.data.tables.table import Record, Table, first_records, likeliest_header, names_found
 from zoo.plugins.errors import InputError, library, unknown
-from zoo.tables.table import Record, Table, first_records, likeliest_header, names_found
 
 MAX_UNPACKED_BYTES = 2 << 30
 ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-Fa-f])_")

@@ -11,9 +11,9 @@ from datetime import date, time, timedelta
 from decimal import Decimal
 from typing import IO, Any
 
+from zoo.data.tables.cells import as_written
+from zoo.data.tables.table import Style, Table
 from zoo.plugins.errors import InputError, library
-from zoo.tables.cells import as_written
-from zoo.tables.table import Style, Table
 
 Write = Callable[[Sequence[Sequence[Any]]], None]
 Added = dict[str, type]

@@ -8,14 +8,14 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
+from zoo.data.tables.cells import spelling
+from zoo.data.tables.form import Label
+from zoo.data.tables.labelled import SETTLE, Labelled, Shown
+from zoo.data.tables.questions_file import write_questions
+from zoo.data.tables.table import Record
 from zoo.files import refuse_overwrite
 from zoo.plugins.errors import InputError
 from zoo.registry.datasets import Columns
-from zoo.tables.cells import spelling
-from zoo.tables.form import Label
-from zoo.tables.labelled import SETTLE, Labelled, Shown
-from zoo.tables.questions_file import write_questions
-from zoo.tables.table import Record
 
 FEWEST_TO_LEARN = 5
 ALIKE = 0.82

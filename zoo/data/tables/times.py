@@ -6,8 +6,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import product
 
+from zoo.data.tables.cells import number
 from zoo.plugins.errors import InputError
-from zoo.tables.cells import number
 
 CLOCKS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 NAMED_MONTHS = ("%d %b %Y", "%d %b %y", "%d %B %Y", "%b %d %Y", "%B %d %Y")

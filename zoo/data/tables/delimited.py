@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import IO
 
 from zoo.data.content import GZIP_ERRORS, MAX_LINE_BYTES, open_binary
+from zoo.data.tables.table import Record, Style, Table, first_records, likeliest_header, names_found
 from zoo.plugins.errors import InputError
-from zoo.tables.table import Record, Style, Table, first_records, likeliest_header, names_found
 
 DELIMITERS = ",;\t|"
 MAX_CELL_CHARACTERS = 4 << 20

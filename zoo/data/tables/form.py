@@ -8,10 +8,10 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from zoo.data.questions import MAX_OPTIONS, Question
+from zoo.data.tables.cells import MISSING, label_key, number, spelling, text_of, yes_or_no
 from zoo.kinds import Kind
 from zoo.plugins.errors import InputError, unknown
 from zoo.registry.fields import Entry
-from zoo.tables.cells import MISSING, label_key, number, spelling, text_of, yes_or_no
 
 Value = Annotated[str, BeforeValidator(spelling), Field(min_length=1)]
 

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple, Self
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
-from zoo.execution.bucket import Bucket
 from zoo.files import check_runs_format, digest_of, flush, home, replacing
 from zoo.progress import say
+from zoo.store.bucket import Bucket
 
 RUNS_FORMAT = 1
 NUMERICS = 1

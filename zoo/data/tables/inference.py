@@ -8,10 +8,10 @@ from decimal import Decimal
 from itertools import pairwise
 
 from zoo.data.questions import MAX_OPTIONS
+from zoo.data.tables.cells import MISSING, label_key, number, plain, yes_or_no
+from zoo.data.tables.form import Label
 from zoo.kinds import Kind
 from zoo.plugins.errors import InputError
-from zoo.tables.cells import MISSING, label_key, number, plain, yes_or_no
-from zoo.tables.form import Label
 
 MAX_WHOLE_LEVELS = 11
 MAX_LEVELS = 21

@@ -1,5 +1,7 @@
-"""URLs that may hold a signature, which no message may repeat."""
+"""URLs and keys. A URL may hold a signature, which no message may repeat."""
 
+import ipaddress
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -70,3 +72,18 @@ def filesystem(url: str) -> tuple[Any, str]:
         library("s3fs", shown(url), "share")
     with talking_to(url):
         return fsspec.url_to_fs(url, skip_instance_cache=True)
+
+
+def is_loopback(host: str) -> bool:
+    """Any other name could resolve anywhere, so none is looked up."""
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def read_key(variable: str) -> str | None:
+    key = os.environ.get(variable, "").strip()
+    if not re.fullmatch(r"[!-~]*", key):
+        raise InputError(f"the key in {variable} must be printable ASCII, without spaces")
+    return key or None

@@ -7,8 +7,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from zoo.data.tables.cells import as_written, name_key, spelling
 from zoo.plugins.errors import InputError, unknown
-from zoo.tables.cells import as_written, name_key, spelling
 
 HEADER_WITHIN = 50
 """The header is looked for among this many rows that are not empty."""
