@@ -5,26 +5,20 @@ rest runs on pieces of the trees, each of which continues from the tokens and th
 """
 
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
-from inspect import unwrap
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn import functional
-from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
+from zoo.bases._delta_rule import delta_rule
 from zoo.plugins.attention import Plan
 from zoo.plugins.batch import Batch, Ints
 from zoo.plugins.encoding import similar_lengths
 
 GROUP_TOKENS = {"cpu": 256, "gpu": 16384}
 """On a CPU, few enough that a group's values stay in cache."""
-KERNEL_TOLERANCE = 0.05
-
-plain_rule = unwrap(torch_chunk_gated_delta_rule)
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +92,7 @@ def mix(layer: Any, hidden_states: torch.Tensor, *, plan: Plan, **_others: Any) 
     (states,), conv = hidden_states, layer.conv1d
     if plan.recurrence is None:
         plan.recurrence = Lineage(plan, conv.kernel_size[0] - 1)
-    lineage, rule = plan.recurrence, delta_rule(plan.device)
+    lineage, rule = plan.recurrence, delta_rule(plan.device, layer.conv1d.weight.dtype)
     decay = -layer.A_log.float().exp() * functional.softplus(layer.in_proj_a(states).float() + layer.dt_bias)
     parts = zip(
         lineage.groups,
@@ -125,8 +119,6 @@ def mix(layer: Any, hidden_states: torch.Tensor, *, plan: Plan, **_others: Any) 
             g=decays.view(shape),
             beta=rates.view(shape),
             initial_state=torch.stack([ends[piece.parent] for piece in group]) if group[0].parent else None,
-            output_final_state=True,
-            use_qk_l2norm_in_kernel=True,
         )
         for piece, state in zip(group, end, strict=True):
             ends[piece] = state
@@ -135,35 +127,3 @@ def mix(layer: Any, hidden_states: torch.Tensor, *, plan: Plan, **_others: Any) 
         normed = layer.norm(output.reshape(-1, layer.head_v_dim), gates.view(-1, layer.head_v_dim))
         outputs.append(normed.view(len(gates), -1))
     return layer.out_proj(torch.cat(outputs).index_select(0, lineage.slots))[None]
-
-
-@cache
-def delta_rule(device: torch.device) -> Callable[..., Any]:
-    """On a GPU, the kernel of flash-linear-attention if it is installed and agrees with plain torch."""
-    is_right = device.type == "cuda" and agrees(torch_chunk_gated_delta_rule, device)
-    return torch_chunk_gated_delta_rule if is_right else plain_rule
-
-
-@torch.inference_mode(False)
-@torch.enable_grad()
-def agrees(kernel: Callable[..., Any], device: torch.device) -> bool:
-    """In values and gradients: some builds of the kernel have had a wrong backward pass."""
-    generator, heads = torch.Generator().manual_seed(0), (2, 100, 4)
-
-    def drawn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
-        return torch.randn(shape, generator=generator).to(device, dtype).requires_grad_()
-
-    vectors, pull = [drawn(*heads, 128) for _ in range(3)], drawn(*heads, 128)
-    decay, rate, state = drawn(*heads), drawn(*heads), drawn(2, 4, 128, 128, dtype=torch.float32)
-
-    def results(rule: Callable[..., Any]) -> list[torch.Tensor]:
-        options = {"initial_state": state, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
-        output, end = rule(*vectors, g=-0.1 * decay.float().sigmoid(), beta=rate.sigmoid(), **options)
-        gradients = torch.autograd.grad((output * pull).sum() + end.sum(), [*vectors, decay, rate, state])
-        return [values.float() for values in (output, end, *gradients)]
-
-    try:
-        pairs = zip(results(kernel), results(plain_rule), strict=True)
-    except Exception:  # a kernel that does not build on this card is as good as absent
-        return False
-    return all(bool((own - plain).norm() <= KERNEL_TOLERANCE * plain.norm()) for own, plain in pairs)

@@ -17,15 +17,28 @@ def zoo_claims() -> list[str]:
 
 
 @hookimpl
+def zoo_truncate(base: Base, layers: int | None) -> Cut:
+    """Which group a pass uses depends on the whole depth, so a cut's config lists it, for any copy to keep."""
+    config = read_config(base)
+    depth = config.num_hidden_layers
+    evenly = [index * config.num_hidden_groups // depth for index in range(depth)]
+    config.group_of_pass = getattr(config, "group_of_pass", evenly)[:layers]
+    config.num_hidden_layers, config.num_hidden_groups = (
+        len(config.group_of_pass),
+        config.group_of_pass[-1] + 1,
+    )
+    return Cut(config, depth)
+
+
+@hookimpl
 def zoo_load(base: Base, cut: Cut, dtype: torch.dtype) -> Torso:
     from torch import nn
     from transformers import AlbertModel
 
-    model = load_model(AlbertModel, base, Cut(read_config(base), cut.full_depth), dtype)
-    groups, kept = model.encoder.albert_layer_groups, cut.config.num_hidden_layers
-    passes = (groups[index * len(groups) // cut.full_depth] for index in range(kept))
+    model = load_model(AlbertModel, base, copy.deepcopy(cut), dtype)
+    passes = [model.encoder.albert_layer_groups[group] for group in cut.config.group_of_pass]
     model.encoder.albert_layer_groups = nn.ModuleList(map(copy.deepcopy, passes))
-    model.config.num_hidden_layers = model.config.num_hidden_groups = kept
+    model.config.num_hidden_groups = len(passes)
     torso = Torso(model, base)
     torso.layers_path = "encoder.albert_layer_groups"
     return torso

@@ -121,18 +121,18 @@ def zoo_readout() -> Readout:
 
 @hookimpl
 def zoo_training(device: Device) -> Training:
-    if not device.name.startswith("cuda"):
+    if not device.name.startswith("cuda") or device.dtype != "bf16":
         return Training()
     import torch
 
-    from zoo.bases._deltanet import delta_rule, plain_rule
+    from zoo.bases._delta_rule import delta_rule, plain_rule
 
     try:
         import_module("fla")
-    except Exception:  # transformers also takes any failure to mean that the kernel is absent
+    except Exception:  # it also fails on import for want of Triton or a driver
         cause = "without flash-linear-attention; install decider-zoo[cuda]"
     else:
-        if delta_rule(torch.device(device.name)) is not plain_rule:
+        if delta_rule(torch.device(device.name), torch.bfloat16) is not plain_rule:
             return Training()
         cause = "because flash-linear-attention gives other values or gradients here; try another version"
     return Training(notice=f"Qwen3.5 runs on plain torch {cause}")

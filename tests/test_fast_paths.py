@@ -71,15 +71,16 @@ def fork(trunk, *branches):
 
 @pytest.mark.parametrize("broken", [None, "state", "convolution"])
 def test_packed_deltanet_has_the_values_and_gradients_of_the_full_model(checkpoint, monkeypatch, broken):
-    from zoo.bases import _deltanet
+    from zoo.bases import _delta_rule, _deltanet
 
     torso, full = torso_of(checkpoint("qwen")), tiny.text_stack(tiny.full_model(checkpoint("qwen")))
     trunk, first, second, other = np.split(IDS[:400], [300, 302, 340])
     if broken == "state":
-        rule = _deltanet.plain_rule
-        monkeypatch.setattr(
-            _deltanet, "delta_rule", lambda _: lambda *a, initial_state, **options: rule(*a, **options)
-        )
+
+        def forgetful(*vectors, initial_state, **options):
+            return _delta_rule.plain_rule(*vectors, initial_state=None, **options)
+
+        monkeypatch.setattr(_deltanet, "delta_rule", lambda *_: forgetful)
     if broken == "convolution":
         monkeypatch.setattr(
             _deltanet.Piece, "before", property(lambda _: np.full(3, -1), lambda *_: None), False
@@ -119,8 +120,26 @@ def test_packed_t5_keeps_each_rows_relative_positions(checkpoint):
     assert error(torso.encode(batch, every), expected) > 0.01
 
 
+@pytest.mark.parametrize(("length", "key_heads"), [(1, 4), (70, 4), (64, 2)])
+def test_the_plain_delta_rule_is_the_token_by_token_one(length, key_heads):
+    from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule as oracle
+
+    from zoo.bases._delta_rule import plain_rule
+
+    torch.manual_seed(0)
+    vectors = (
+        torch.randn(2, length, key_heads, 8),
+        torch.randn(2, length, key_heads, 8),
+        torch.randn(2, length, 4, 6),
+    )
+    decays = -torch.rand(2, length, 4) * torch.tensor([0.01, 0.1, 1, 30])
+    options = {"g": decays, "beta": torch.rand(2, length, 4), "initial_state": torch.randn(2, 4, 8, 6)}
+    expected = oracle(*vectors, **options, output_final_state=True, use_qk_l2norm_in_kernel=True)
+    assert max(map(error, plain_rule(*vectors, **options), expected)) < 1e-5
+
+
 def test_a_delta_rule_kernel_with_a_wrong_backward_pass_is_not_used():
-    from zoo.bases._deltanet import agrees, plain_rule
+    from zoo.bases._delta_rule import agrees, plain_rule
 
     def wrong(query, key, *others, **options):
         return plain_rule(query, 2 * key - key.detach(), *others, **options)

@@ -50,6 +50,6 @@ def test_compiled_parts_pass_their_check(checkpoint, family):
 
 def test_the_delta_rule_kernel_passes_its_check():
     pytest.importorskip("fla")
-    from zoo.bases._deltanet import delta_rule, plain_rule
+    from zoo.bases._delta_rule import delta_rule, plain_rule
 
-    assert delta_rule(torch.device("cuda:0")) is not plain_rule
+    assert delta_rule(torch.device("cuda:0"), torch.bfloat16) is not plain_rule

@@ -73,7 +73,7 @@ def _floored(sizes: torch.Tensor) -> torch.Tensor:
 
 
 def _steps(rows: torch.Tensor, levels: int) -> torch.Tensor:
-    return rows.abs().amax(1, keepdim=True).clamp_min_(1e-20) / levels
+    return torch.maximum(rows.amax(1, keepdim=True), -rows.amin(1, keepdim=True)).clamp_min_(1e-20) / levels
 
 
 def _integer_product(weights: torch.Tensor, steps: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
