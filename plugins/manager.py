@@ -4,12 +4,14 @@ import hashlib
 import importlib
 import inspect
 import pkgutil
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib.metadata import entry_points
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -57,6 +59,24 @@ class Plugin:
     @property
     def fault(self) -> str | None:
         return self._loaded if isinstance(self._loaded, str) else None
+
+    def may_have(self, hook: str) -> bool:
+        """Told with no import: a package whose source neither names a hook nor imports `*` cannot have it."""
+        return self._source is None or any(
+            word in self._source for word in (f"zoo_{hook}".encode(), b"import *")
+        )
+
+    @cached_property
+    def _source(self) -> bytes | None:
+        """Of its whole package. None unless all of that is plain Python files."""
+        top = self.module_name.partition(".")[0]
+        spec = None if top in sys.modules else find_spec(top)
+        if not spec or not spec.origin or not Path(spec.origin).is_file():
+            return None
+        path = Path(spec.origin)
+        files = path.parent.rglob("*") if spec.submodule_search_locations else [path]
+        code = [file for file in files if file.suffix in (".py", ".so", ".pyd") or file == path]
+        return b"".join(map(Path.read_bytes, code)) if all(file.suffix == ".py" for file in code) else None
 
     def _require(self) -> tuple[ModuleType, pluggy.PluginManager]:
         if isinstance(self._loaded, str):
@@ -136,13 +156,18 @@ def registered(module: ModuleType) -> Iterator[str]:
         del plugins()[name]
 
 
-def working_plugins() -> list[Plugin]:
-    return [found for found in plugins().values() if not found.fault]
+def working_plugins(hook: str = "registry") -> list[Plugin]:
+    """Those that have this hook. One that cannot have it is not imported, so a slow one delays nothing."""
+    return [
+        found
+        for found in plugins().values()
+        if found.may_have(hook) and not found.fault and hook in found.hooks
+    ]
 
 
 def claimant(model_type: str) -> Plugin:
     """The one plugin that claims a model type, or the default when none does."""
-    claims = [found for found in working_plugins() if model_type in (found.ask("claims") or [])]
+    claims = [found for found in working_plugins("claims") if model_type in (found.ask("claims") or [])]
     if len(claims) > 1:
         names = " and ".join(repr(found.name) for found in claims)
         raise InputError(f"plugins {names} each claim {model_type!r}; set `plugin` in the base's entry")

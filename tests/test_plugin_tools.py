@@ -108,7 +108,7 @@ def test_the_example_enters_a_bakeoff_once_it_is_installed(cli, site, checkpoint
     cli("verify", trained["candidate"])
 
 
-def test_help_imports_no_plugin_and_the_list_names_a_slow_or_broken_one(cli, site, checkpoint):
+def test_only_the_plugin_list_meets_a_slow_or_broken_plugin_that_is_not_needed(cli, site, checkpoint):
     hook = "from zoo.plugins import hookimpl\n@hookimpl\ndef zoo_{}():\n    return {}\n"
     place(site, "sleeps", "import time\nopen('imported', 'w').close()\ntime.sleep(1.1)")
     place(site, "raises", "raise ValueError('no luck')")
@@ -117,6 +117,11 @@ def test_help_imports_no_plugin_and_the_list_names_a_slow_or_broken_one(cli, sit
     place(site, "entries", hook.format("registry", "'/nowhere/entries.toml'"))
     for command in ([], ["train"], ["plugin", "check"]):
         run(sys.executable, "-m", "zoo", *command, "--help")
+    place(site, "relays", "from elsewhere import *")
+    (site / "elsewhere.py").write_text(hook.format("registry", repr(str(site / "entries.toml"))))
+    (site / "entries.toml").write_text("[recipes.relayed]")
+    assert "relayed" in cli("list").out
+    cli("train", "--base", checkpoint("bert"), "--data", "starter", "--set", "max_steps=1", "--name", "m")
     assert not Path("imported").exists()
 
     lines = {line.split()[0]: line for line in cli("plugin", "list").out.splitlines()}
@@ -125,7 +130,6 @@ def test_help_imports_no_plugin_and_the_list_names_a_slow_or_broken_one(cli, sit
     assert "failed: SystemExit" in lines["exits"]
     assert "failed: ZeroDivisionError" in lines["claims"]
     assert "entries.toml is missing" in lines["entries"]
-    cli("train", "--base", checkpoint("bert"), "--data", "starter", "--set", "max_steps=1", "--name", "m")
 
 
 def test_a_model_says_whether_its_plugin_is_absent_or_lacks_a_library(cli, site, checkpoint):

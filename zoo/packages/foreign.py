@@ -12,7 +12,7 @@ from zoo.store import Step
 
 
 def formats(hook: str) -> dict[str, Plugin]:
-    return {found.name: found for found in working_plugins() if hook in found.hooks}
+    return {found.name: found for found in working_plugins(hook)}
 
 
 def writer(name: str) -> Plugin:
