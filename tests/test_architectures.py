@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from architectures import FIELDS, KINDS
-from support import ROOT
+from support import ROOT, toy_rows, write_lines
 from transformers.models.auto import modeling_auto
 
 from zoo.conformance import TEXT_CHECKS, check, tiny_checkpoint
@@ -93,3 +93,29 @@ def test_no_language_model_of_transformers_is_silently_wrong(tmp_path, model_typ
     assert [fault for fault in faults if not re.search(r"`zoo_\w+` hook|no linear layers", fault)] == []
     if faults:
         pytest.xfail(faults[0])
+
+
+@pytest.mark.parametrize(("groups", "layers"), [(2, 3), (4, 2)])
+def test_a_cut_albert_keeps_its_groups_inside_a_package_and_refuses_a_merge(cli, tmp_path, groups, layers):
+    base = tiny_checkpoint(tmp_path / "albert", "albert", num_hidden_layers=8, num_hidden_groups=groups)
+    rows = write_lines("rows.jsonl", toy_rows(30))
+    cli(
+        "train",
+        "--base",
+        base,
+        "--data",
+        rows,
+        "--layers",
+        layers,
+        "--set",
+        "max_steps=4",
+        "--set",
+        "lr=0.01",
+        "--name",
+        "m",
+    )
+    cli("pack", "m", "--out", "whole", "--with-base")
+    refusal = cli("soup", "m", "m", "--name", "dense", "--dense", code=1 if groups >= layers else 2).err
+    assert "changes the soup's answers" in refusal or "cannot be merged" in refusal
+    base.rename("gone")
+    assert cli("verify", "./whole", "--json").json["largest_difference"] < 1e-5

@@ -12,12 +12,16 @@ from zoo.data.splits import apart_from
 from zoo.files import digest_of
 from zoo.hardware import choose_device, refuse_int8
 from zoo.kinds import KINDS, Kind
+from zoo.model.decider import Decider
 from zoo.model.dense import merged
 from zoo.model.spec import Spec
+from zoo.model.weights import Weights
 from zoo.packages.loading import check_name_for, find_model
+from zoo.packages.probes import replay_probes, write_probes
 from zoo.packages.shelf import give_name, reference, scratch_folder
 from zoo.packages.writing import package
-from zoo.plugins.errors import InputError, unknown
+from zoo.plugins import Device
+from zoo.plugins.errors import CheckError, InputError, unknown
 from zoo.registry import Registry, read_registry
 from zoo.registry.schema import check_name
 from zoo.scoring.agreement import check_precisions
@@ -101,6 +105,21 @@ def calibrate(
     }
 
 
+def _merged_faithfully(weights: Weights, folder: Path, device: Device) -> Weights:
+    """A base whose layers share stored weights has no place for each layer's own update."""
+    dense = merged(weights, folder)
+    with scratch_folder() as probes:
+        write_probes(probes, Decider(weights, device))
+        copy = Decider(dense, device)
+        try:
+            replay_probes(probes, copy, may_be_empty=True)
+        except CheckError as error:
+            raise CheckError(
+                f"merging into {weights.spec.base.name} changes the soup's answers; leave out --dense"
+            ) from error
+    return dense
+
+
 def soup(
     models: Sequence[str | Path],
     name: str,
@@ -125,9 +144,10 @@ def soup(
     )
     check_name_for(name, key, registry, replace)
     rows = _calibration_rows(data, registry, weights.spec, seen)[0] if data else []
+    weights, chosen = weights.with_spec(precisions={}), choose_device(device, precision)
     with scratch_folder() as scratch:
-        weights = (merged(weights, scratch) if dense else weights).with_spec(precisions={})
-        scorer = Scorer(weights, key, choose_device(device, precision), name)
+        weights = _merged_faithfully(weights, scratch, chosen) if dense else weights
+        scorer = Scorer(weights, key, chosen, name)
         scorer.weights, faults = refit(weights, rows, scorer.logits(rows, "calibration") if rows else [])
         check_precisions(scorer, rows)
         record = {"soup": [{"model": m.reference, **m.record} for m in members], "run": key, "scores": {}}
