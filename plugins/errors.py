@@ -66,6 +66,11 @@ def library(name: str, purpose: str, extra: str) -> Any:
         ) from None
 
 
+def first_line(error: object) -> str:
+    """Of a library's error, which may say a page, or nothing."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def is_out_of_room(error: BaseException | None) -> bool:
     """By its words, and those of the errors behind it: safetensors, SQLite, Arrow and Xet keep no errno."""
     while error is not None:

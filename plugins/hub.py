@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from zoo.plugins.errors import CheckError, InputError, ZooError, is_out_of_room
+from zoo.plugins.errors import CheckError, InputError, ZooError, first_line, is_out_of_room
 
 
 @contextmanager
@@ -17,7 +17,7 @@ def reaching_hub(repository: str, revision: str | None) -> Iterator[None]:
     except Exception as error:  # the client, its transport and Xet share no base class
         if is_out_of_room(error):
             raise
-        cause = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
+        cause = first_line(error.__cause__ or error)
         if isinstance(error, errors.GatedRepoError):
             raise InputError(
                 f"{repository} is gated: accept its terms on its page on the Hub, then run `hf auth login`"

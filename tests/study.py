@@ -1,6 +1,5 @@
 """One small bake-off, and its numbers, for tests that run it in different ways."""
 
-import time
 from pathlib import Path
 
 from support import toy_rows, write_lines
@@ -34,11 +33,3 @@ def numbers(result):
 
 def reused(result):
     return [run["reused"] for arm in result["arms"].values() for run in arm["runs"]]
-
-
-def wait_for(condition, seconds=600):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
-    return found

@@ -2,6 +2,7 @@
 
 import json
 import random
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -67,3 +68,11 @@ def probabilities(reply):
         for name, answer in answers.items()
         for option, value in answer.get("probabilities", {"true": answer.get("noul")}).items()
     }
+
+
+def wait_for(condition, seconds=600):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return found

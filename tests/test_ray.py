@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from study import STEPS, numbers, reused, wait_for, write_study
-from support import read_lines
+from study import STEPS, numbers, reused, write_study
+from support import read_lines, wait_for
 
 import zoo
 from zoo.execution import cluster

@@ -6,7 +6,6 @@ import json
 import signal
 import socket
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -18,7 +17,7 @@ import pytest
 import typesafe_sdk as sdk
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
-from support import QUESTIONS, probabilities
+from support import QUESTIONS, probabilities, wait_for
 
 import zoo
 from zoo.hardware import choose_device
@@ -41,7 +40,7 @@ def serving(*models, **options):
     thread.start()
     try:
         with httpx.Client(base_url=server.url, timeout=PATIENCE, trust_env=False) as server.http:
-            until(lambda: is_up(server.http))
+            wait_for(lambda: is_up(server.http))
             yield server
     finally:
         server.stop()
@@ -51,14 +50,6 @@ def serving(*models, **options):
 def is_up(http):
     with suppress(httpx.TransportError):
         return http.get("/health").is_success
-
-
-def until(condition):
-    for _ in range(PATIENCE * 50):
-        if condition():
-            return
-        time.sleep(0.02)
-    pytest.fail("it never happened")
 
 
 def client(server, key="unused"):
@@ -229,9 +220,9 @@ def test_waiting_requests_are_batched_and_a_failing_one_fails_alone(server, loca
     gate = Gate(monkeypatch)
     with ThreadPoolExecutor(4) as pool:
         sent = [pool.submit(server.http.post, PATH, json={"state": "first"})]
-        until(lambda: gate.batches)
+        wait_for(lambda: gate.batches)
         sent += [pool.submit(server.http.post, PATH, json={"state": state}) for state in states[1:]]
-        until(lambda: len(server.service._batcher._waiting) == 3)
+        wait_for(lambda: len(server.service._batcher._waiting) == 3)
         gate.opened.set()
     replies = dict(zip(states, (future.result() for future in sent), strict=True))
     assert sorted(gate.batches[1]) == ["blue", "poison", "red"]
@@ -243,11 +234,11 @@ def test_a_client_that_gives_up_costs_nothing(server, monkeypatch):
     gate, body = Gate(monkeypatch), b'{"state": "late"}'
     with ThreadPoolExecutor(1) as pool:
         pool.submit(server.http.post, PATH, json={"state": "first"})
-        until(lambda: gate.batches)
+        wait_for(lambda: gate.batches)
         with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as leaving:
             leaving.sendall(b"POST /v1/systemone HTTP/1.1\r\nHost: a\r\nContent-Length: 17\r\n\r\n" + body)
-            until(lambda: server.service._batcher._waiting)
-        until(lambda: server.service._batcher._waiting[0].future.cancelled())
+            wait_for(lambda: server.service._batcher._waiting)
+        wait_for(lambda: server.service._batcher._waiting[0].future.cancelled())
         gate.opened.set()
     assert server.http.post(PATH, json={"state": "last"}).is_success
     assert gate.batches == [["first"], ["last"]]
@@ -277,7 +268,7 @@ def test_a_key_a_full_queue_and_the_metrics(folders, monkeypatch):
         gate = Gate(monkeypatch)
         with ThreadPoolExecutor(1) as pool:
             first = pool.submit(http.post, PATH, json=request)
-            until(lambda: gate.batches)
+            wait_for(lambda: gate.batches)
             second = http.post(PATH, json=request)
             gate.opened.set()
         assert (first.result().status_code, second.status_code, second.headers["Retry-After"]) == (
@@ -312,14 +303,14 @@ def test_sigterm_answers_what_is_in_and_exits_with_0(cli, folders, monkeypatch):
     monkeypatch.setattr(Server, "run", lambda self: urls.append(self.url) or run(self))
 
     def interrupt():
-        until(lambda: urls)
+        wait_for(lambda: urls)
         with httpx.Client(base_url=urls[0], timeout=PATIENCE, trust_env=False) as http:
-            until(lambda: is_up(http))
+            wait_for(lambda: is_up(http))
             gate = Gate(monkeypatch)
             pending = pool.submit(http.post, PATH, json={"state": STATE})
-            until(lambda: gate.batches)
+            wait_for(lambda: gate.batches)
             signal.raise_signal(signal.SIGTERM)
-            until(is_closed)
+            wait_for(is_closed)
             gate.opened.set()
             return pending.result().status_code
 

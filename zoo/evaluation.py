@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from zoo.data.datasets import columns_given, evaluation_rows, read_dataset
+from zoo.data.datasets import columns_given, dataset_files, evaluation_rows, read_dataset
 from zoo.data.rows import Row
 from zoo.data.splits import apart_from
 from zoo.files import refuse_overwrite
@@ -35,8 +35,9 @@ def evaluate(
     but for any `columns` (the keys of `Columns`).
     """
     check_rules(rules)
-    refuse_overwrite(predictions, data)
     registry = read_registry()
+    if predictions:
+        refuse_overwrite(predictions, model, columns.get("questions"), *dataset_files(str(data), registry))
     found = None if is_endpoint(model) else find_model(model, registry)
     known = found.weights.spec.table if found else None
     splits = read_dataset(str(data), registry, columns_given(**columns), known)

@@ -9,7 +9,7 @@ from http.client import InvalidURL
 from typing import Any
 from urllib.error import HTTPError, URLError
 
-from zoo.plugins.errors import CheckError, InputError, ZooError, is_out_of_room, library
+from zoo.plugins.errors import CheckError, InputError, ZooError, first_line, is_out_of_room, library
 
 TIMEOUT_SECONDS = 60
 CHUNK = 1 << 20
@@ -51,7 +51,7 @@ def talking_to(url: str) -> Iterator[None]:
         if is_out_of_room(error):
             raise
         cause = error.reason if isinstance(error, URLError) else error
-        text = (str(cause).strip() or type(cause).__name__).splitlines()[0]
+        text = first_line(cause)
         if isinstance(error, FileNotFoundError):
             text = "no such file or folder"
         for password in re.findall(r"://[^/:]*:([^/]+)@", url):

@@ -21,7 +21,7 @@ from zoo.cli import (
     training,
 )
 from zoo.cli.completion import complete_names
-from zoo.plugins.errors import CheckError, ZooError, is_out_of_room
+from zoo.plugins.errors import CheckError, ZooError, first_line, is_out_of_room
 from zoo.progress import say
 
 app = typer.Typer(
@@ -44,7 +44,7 @@ def _naming_a_full_disk() -> Iterator[None]:
     except Exception as error:
         if not is_out_of_room(error):
             raise
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise CheckError(
             f"no room to write: {cause}. What was finished is kept. "
             "Free some space, as with `zoo clean`, and run the same command again"

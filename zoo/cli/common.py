@@ -23,6 +23,7 @@ ModelArgument = Annotated[
     str, typer.Argument(help="A registry name, a package folder or archive, a URL or a Hub id.")
 ]
 DataArgument = Annotated[str, typer.Argument(help="A registry name, a file, or a folder of splits.")]
+SeedOption = Annotated[int, typer.Option(help="Seeds the first weights and the order of the rows.")]
 NameOption = Annotated[str, typer.Option(help="The name to load the new model by.")]
 
 

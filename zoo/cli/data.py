@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from zoo.cli import columns
+from zoo.cli.columns import column_options
 from zoo.cli.common import AsJson, DataArgument, emit, print_table
 
 app = typer.Typer(help="Look at, build and clean labelled rows.", no_args_is_help=True)
@@ -30,19 +30,13 @@ class SeveralSuites(TyperCommand):
 
 
 @app.command()
+@column_options(after="split")
 def show(
     data: DataArgument,
     split: Annotated[
         str | None, typer.Option(help="Only this split of a dataset. By default, its first.")
     ] = None,
-    text: columns.Text = None,
-    label: columns.Label = None,
-    image: columns.Image = None,
-    id: columns.Id = None,
-    group: columns.Group = None,
-    time: columns.Time = None,
-    sheet: columns.Sheet = None,
-    questions: columns.Questions = None,
+    **columns: Any,
 ) -> None:
     """Print the rows as they are understood, one JSON row a line."""
     from zoo.data.content import json_line
@@ -50,9 +44,7 @@ def show(
     from zoo.plugins.errors import unknown
     from zoo.registry import read_registry
 
-    named = columns_given(
-        text=text, label=label, image=image, id=id, group=group, time=time, sheet=sheet, questions=questions
-    )
+    named = columns_given(**columns)
     splits = read_dataset(data, read_registry(), named)
     if split and split not in splits:
         raise unknown("split", split, splits)
@@ -61,29 +53,21 @@ def show(
 
 
 @app.command()
+@column_options(after="table")
 def check(
     table: Annotated[Path, typer.Argument(help="A CSV, TSV, xlsx, Parquet or JSON Lines table.")],
-    text: columns.Text = None,
-    label: columns.Label = None,
-    image: columns.Image = None,
-    id: columns.Id = None,
-    group: columns.Group = None,
-    time: columns.Time = None,
-    sheet: columns.Sheet = None,
-    questions: columns.Questions = None,
     write_questions: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the questions here, to edit and pass back.")
     ] = None,
     as_json: AsJson = False,
+    **columns: Any,
 ) -> None:
     """Show a table's classes, blanks, duplicates, conflicts, near spellings and rare classes."""
     from zoo.data.datasets import columns_given
     from zoo.data.tables.checking import check_table, findings
     from zoo.registry.datasets import Columns
 
-    named = columns_given(
-        text=text, label=label, image=image, id=id, group=group, time=time, sheet=sheet, questions=questions
-    )
+    named = columns_given(**columns)
     report = emit(
         lambda: check_table(table, named or Columns(), write_questions),
         as_json,

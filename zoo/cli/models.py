@@ -7,7 +7,7 @@ from typing import IO, Annotated, Any
 
 import typer
 
-from zoo.cli import columns
+from zoo.cli.columns import column_options
 from zoo.cli.common import (
     AsJson,
     DataArgument,
@@ -24,26 +24,24 @@ app = typer.Typer()
 
 
 @app.command()
+@column_options(after="out", without=["label", "id", "group", "time"])
 def decide(
     model: ModelArgument,
     file: Annotated[
         Path | None, typer.Argument(help="A table, or requests, one a line. By default, standard input.")
     ] = None,
     out: Annotated[Path | None, typer.Option(help="Write here, not to standard output.")] = None,
-    text: columns.Text = None,
-    image: columns.Image = None,
-    sheet: columns.Sheet = None,
-    questions: columns.Questions = None,
     device: DeviceOption = None,
     precision: Precision = "auto",
+    **columns: Any,
 ) -> None:
     """Score a table, or answer JSON Lines requests, in order. A bad row or request gets an `error`."""
-    from zoo.data.content import open_binary
+    from zoo.data.content import open_binary, open_output
     from zoo.data.datasets import columns_given
-    from zoo.files import refuse_overwrite, replacing
+    from zoo.files import refuse_overwrite
 
-    refuse_overwrite(out, file, questions)
-    named = columns_given(text=text, image=image, sheet=sheet, questions=questions)
+    refuse_overwrite(out, file, columns["questions"])
+    named = columns_given(**columns)
     file = None if str(file) == "-" else file
     if named and not file:
         raise InputError("a table must be given as a file, whose name tells its format")
@@ -66,13 +64,14 @@ def decide(
             return
         sink: IO[bytes] = sys.stdout.buffer
         if out:
-            sink = stack.enter_context(stack.enter_context(replacing(out)).open("wb"))
+            sink = stack.enter_context(open_output(out))
         refused = answer_lines(decider, source, name, sink)
     if refused:
         raise InputError(f"{refused} requests were refused; all others were answered")
 
 
 @app.command("eval")
+@column_options(after="include_trained", without=["time"])
 def evaluate(
     model: ModelArgument,
     data: DataArgument,
@@ -81,28 +80,28 @@ def evaluate(
     include_trained: Annotated[
         bool, typer.Option("--include-trained", help="Count rows that it trained on.")
     ] = False,
-    text: columns.Text = None,
-    label: columns.Label = None,
-    image: columns.Image = None,
-    id: columns.Id = None,
-    group: columns.Group = None,
-    sheet: columns.Sheet = None,
-    questions: columns.Questions = None,
     device: DeviceOption = None,
     precision: Precision = "auto",
     as_json: AsJson = False,
+    **columns: Any,
 ) -> None:
     """Measure a model, or any system at a /v1/systemone URL, on labelled rows."""
     from zoo import evaluate
 
     options: dict[str, Any] = {"rules": rules, "predictions": predictions, "include_trained": include_trained}
-    options |= {"text": text, "label": label, "image": image, "id": id}
-    options |= {"group": group, "sheet": sheet, "questions": questions}
-    emit(lambda: evaluate(model, data, device=device, precision=precision, **options), as_json, print_metrics)
+    emit(
+        lambda: evaluate(model, data, device=device, precision=precision, **options, **columns),
+        as_json,
+        print_metrics,
+    )
 
 
 @app.command()
-def metrics(predictions: Path, rules: RulesOption = "v1.5-style", as_json: AsJson = False) -> None:
+def metrics(
+    predictions: Annotated[Path, typer.Argument(help="A file such as `zoo eval --predictions` writes.")],
+    rules: RulesOption = "v1.5-style",
+    as_json: AsJson = False,
+) -> None:
     """Measure saved predictions, with no model."""
     from zoo.scoring.metrics import metrics
     from zoo.scoring.predictions import read_predictions

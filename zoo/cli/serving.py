@@ -22,8 +22,10 @@ def serve(
     max_queue: Annotated[int, typer.Option(min=1, help="Requests at once; more get 429.")] = Limits.queue,
     max_body_mb: Annotated[int, typer.Option(min=1, help="After decompression.")] = Limits.body_bytes // MB,
     max_text_mb: Annotated[int, typer.Option(min=1, help="Without images.")] = Limits.text_bytes // MB,
-    max_questions: Annotated[int, typer.Option(min=1, max=Limits.questions)] = Limits.questions,
-    max_images: Annotated[int, typer.Option(min=0, max=Limits.images)] = Limits.images,
+    max_questions: Annotated[
+        int, typer.Option(min=1, max=Limits.questions, help="In a request.")
+    ] = Limits.questions,
+    max_images: Annotated[int, typer.Option(min=0, max=Limits.images, help="In a request.")] = Limits.images,
     device: DeviceOption = None,
     precision: Precision = "auto",
 ) -> None:

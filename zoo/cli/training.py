@@ -5,13 +5,14 @@ from typing import Annotated, Any
 
 import typer
 
-from zoo.cli import columns
+from zoo.cli.columns import column_options
 from zoo.cli.common import (
     AsJson,
     DeviceOption,
     NameOption,
     Precision,
     Replace,
+    SeedOption,
     emit,
     parse_settings,
     print_scores,
@@ -37,6 +38,7 @@ SetOption = Annotated[
 
 
 @app.command()
+@column_options(after="base")
 def bakeoff(
     target: Annotated[
         str | None, typer.Argument(help="A table, a registry name or a TOML file. By default, the starter.")
@@ -47,14 +49,6 @@ def bakeoff(
     base: Annotated[
         list[str] | None, typer.Option(help="A base to train on the table. Repeat it to compare several.")
     ] = None,
-    text: columns.Text = None,
-    label: columns.Label = None,
-    image: columns.Image = None,
-    id: columns.Id = None,
-    group: columns.Group = None,
-    time: columns.Time = None,
-    sheet: columns.Sheet = None,
-    questions: columns.Questions = None,
     test: Annotated[str | None, typer.Option(metavar="FILE", help="Separate test rows.")] = None,
     vision: VisionOption = None,
     recipe: Annotated[str | None, typer.Option(help="See `zoo list recipes`.")] = None,
@@ -80,19 +74,13 @@ def bakeoff(
     ] = None,
     precision: Precision = "auto",
     as_json: AsJson = False,
+    **columns: Any,
 ) -> None:
     """Train several arms on the same rows, pick a winner by a rule fixed beforehand, and package it."""
     from zoo import run_bakeoff
 
     options: dict[str, Any] = {
-        "text": text,
-        "label": label,
-        "image": image,
-        "id": id,
-        "group": group,
-        "time": time,
-        "sheet": sheet,
-        "questions": questions,
+        **columns,
         "base": base,
         "test": test,
         "vision": vision,
@@ -151,6 +139,7 @@ def _show_bakeoff(result: dict[str, Any]) -> None:
 
 
 @app.command()
+@column_options(after="settings")
 def train(
     base: BaseOption,
     name: NameOption,
@@ -158,21 +147,14 @@ def train(
     recipe: RecipeOption = "quick",
     vision: VisionOption = None,
     layers: Annotated[int | None, typer.Option(help="Keep only the first layers.")] = None,
-    seed: int = 0,
+    seed: SeedOption = 0,
     settings: SetOption = None,
-    text: columns.Text = None,
-    label: columns.Label = None,
-    image: columns.Image = None,
-    id: columns.Id = None,
-    group: columns.Group = None,
-    time: columns.Time = None,
-    sheet: columns.Sheet = None,
-    questions: columns.Questions = None,
     accuracy: Annotated[float, typer.Option(help=ACCURACY_HELP)] = 0.95,
     replace: Replace = False,
     device: DeviceOption = None,
     precision: Precision = "auto",
     as_json: AsJson = False,
+    **columns: Any,
 ) -> None:
     """Train, calibrate, test and package one model."""
     from zoo import train
@@ -185,14 +167,7 @@ def train(
         "set": parse_settings(settings),
         "replace": replace,
         "accuracy": accuracy,
-        "text": text,
-        "label": label,
-        "image": image,
-        "id": id,
-        "group": group,
-        "time": time,
-        "sheet": sheet,
-        "questions": questions,
+        **columns,
     }
     work = partial(train, base, data, name, device=device, precision=precision, **options)
     if launched()[0]:  # of several launched processes, only the first prints

@@ -148,7 +148,14 @@ def json_line(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False) + "\n"
 
 
+@contextmanager
+def open_output(path: Path) -> Iterator[IO[bytes]]:
+    """A file that is gzipped if its name says so, and appears only if the block succeeds."""
+    opener: Any = gzip.open if path.suffix == ".gz" else open
+    with replacing(path) as temporary, opener(temporary, "wb") as file:
+        yield file
+
+
 def write_json_lines(path: Path, values: Iterable[Any]) -> None:
-    opener = gzip.open if path.suffix == ".gz" else open
-    with replacing(path) as temporary, opener(temporary, "wt", encoding="utf-8") as file:
-        file.writelines(map(json_line, values))
+    with open_output(path) as file:
+        file.writelines(json_line(value).encode() for value in values)

@@ -168,7 +168,7 @@ def dataset_files(name: str, registry: Registry, _inside: tuple[str, ...] = ()) 
         return [path for own in _split_files(name, registry).values() for path in own]
     if entry.source:
         return Origin.find(name, entry).files
-    return [
+    return ([Path(entry.questions)] if entry.questions else []) + [
         path
         for sources in entry.parts.values()
         for source in sources

@@ -12,7 +12,7 @@ import torch
 
 from zoo.execution.orders import RETRIES, Parcel, open_parcel
 from zoo.plugins import CheckError
-from zoo.plugins.errors import library
+from zoo.plugins.errors import first_line, library
 from zoo.progress import say
 from zoo.signals import handling, holding
 
@@ -95,7 +95,7 @@ class RayExecutor:
         try:
             return self.ray.get(task)
         except self.ray.exceptions.RayError as error:
-            cause = str(getattr(error, "cause", None) or error).strip().partition("\n")[0]
+            cause = first_line(getattr(error, "cause", None) or error)
             return CheckError(f"Ray gave up on its task: {cause.rstrip('.')}")
 
     def close(self) -> None:

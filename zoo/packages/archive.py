@@ -7,7 +7,7 @@ from pathlib import Path
 
 from zoo.files import file_digest, replacing
 from zoo.packages.sums import package_files
-from zoo.plugins.errors import InputError
+from zoo.plugins.errors import InputError, first_line
 from zoo.store import Step
 
 MAX_ARCHIVE_BYTES = 100 << 30
@@ -63,7 +63,7 @@ def extract(path: Path, folder: Path, where: str) -> None:
                     raise InputError(f"{where}: {member.name} would land outside the package's folder")
                 archive.extract(member, folder, filter="data")
     except (tarfile.TarError, EOFError, zlib.error) as error:
-        cause = str(error).splitlines()[0].rstrip(":")
+        cause = first_line(error).rstrip(":")
         raise InputError(f"{where} is not a usable tar archive: {cause}") from None
 
 

@@ -1,6 +1,5 @@
 """`zoo decide` on a table: the same rows and columns come out, with answers beside them."""
 
-import gzip
 import re
 import sys
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from zoo.chunking import chunks
+from zoo.data.content import open_output
 from zoo.data.questions import Question
 from zoo.data.tables.cells import name_key
 from zoo.data.tables.form import Form
@@ -19,7 +19,6 @@ from zoo.data.tables.questions_file import read_questions
 from zoo.data.tables.reading import first_object, format_of, is_spreadsheet, open_table
 from zoo.data.tables.table import Record, Table
 from zoo.data.tables.writing import Added, writer
-from zoo.files import replacing
 from zoo.model.answers import Answer
 from zoo.model.decider import Decider, Prepared
 from zoo.model.layouts import as_text
@@ -161,8 +160,7 @@ def decide_table(
     with ExitStack() as stack:
         file: IO[bytes] = sys.stdout.buffer
         if out:
-            opener: Any = gzip.open if out.suffix == ".gz" else open
-            file = stack.enter_context(opener(stack.enter_context(replacing(out)), "wb"))
+            file = stack.enter_context(open_output(out))
         write = stack.enter_context(writer(file, kind, table, scoring.added, style))
         for records in chunks(table.records()):
             write(scoring.scored(records))

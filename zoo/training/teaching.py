@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from zoo.chunking import chunks
-from zoo.data.datasets import read_dataset
+from zoo.data.datasets import dataset_files, read_dataset
 from zoo.data.rows import Row, read_rows, write_rows
 from zoo.data.splits import sample
 from zoo.files import file_digest, refuse_overwrite
@@ -120,8 +120,8 @@ def teach(
     precision: str = "auto",
 ) -> dict[str, Any]:
     """Write a dataset's training rows to `out`, with the teacher's targets on those that it answered."""
-    refuse_overwrite(out, data, teacher)
     registry = read_registry()
+    refuse_overwrite(out, teacher, *dataset_files(str(data), registry))
     asked = validated(Teacher, {"model": teacher, "types": tuple(types)})
     rows = read_dataset(str(data), registry).get("train")
     if not rows:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from zoo.plugins.errors import CheckError, InputError
+from zoo.plugins.errors import CheckError, InputError, first_line
 
 if TYPE_CHECKING:
     import torch
@@ -149,4 +149,4 @@ def _together() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise CheckError(f"lost touch with another training process: {str(error).splitlines()[0]}") from None
+        raise CheckError(f"lost touch with another training process: {first_line(error)}") from None

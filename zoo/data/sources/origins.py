@@ -12,7 +12,7 @@ import numpy as np
 from zoo.data.sources.multistep import contract_claims
 from zoo.data.sources.records import Record, Table, is_blank
 from zoo.files import file_digest, home
-from zoo.plugins.errors import InputError, library
+from zoo.plugins.errors import InputError, first_line, library
 from zoo.plugins.hub import status_of
 from zoo.registry.bases import known_revision, record_revision
 from zoo.registry.datasets import DatasetEntry
@@ -133,7 +133,7 @@ class Origin:
             raise self._unreadable(error) from None
 
     def _unreadable(self, error: BaseException) -> InputError:
-        cause = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
+        cause = first_line(error.__cause__ or error)
         advice = "" if self.path else f"; to work without the Hub, put its files in {copy_folder(self.entry)}"
         if not self.path and (status_of(error) in (401, 403) or "gated" in cause):
             advice = f"; accept any terms on its page on the Hub, then run `hf auth login`{advice}"

@@ -59,9 +59,10 @@ def label_key(text: str) -> str:
 
 
 def number(text: str) -> Decimal | None:
-    """With a decimal point or a decimal comma."""
+    """With a decimal point or a decimal comma. One of over 15 digits, such as `12E45`, is a code."""
     text = label_key(text).replace("\u2212", "-")
-    return Decimal(text.replace(",", ".")) if NUMBER.fullmatch(text) else None
+    value = Decimal(text.replace(",", ".")) if NUMBER.fullmatch(text) else None
+    return value if value is not None and abs(value) < 10**15 else None
 
 
 def plain(value: Decimal) -> str:
