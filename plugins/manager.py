@@ -156,7 +156,7 @@ def registered(module: ModuleType) -> Iterator[str]:
         del plugins()[name]
 
 
-def working_plugins(hook: str = "registry") -> list[Plugin]:
+def working_plugins(hook: str) -> list[Plugin]:
     """Those that have this hook. One that cannot have it is not imported, so a slow one delays nothing."""
     return [
         found

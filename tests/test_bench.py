@@ -7,8 +7,8 @@ import tiny
 import transformers
 from support import SHARED, needs_shared
 
-from zoo.bench.timing import interleaved
 from zoo.registry import read_registry
+from zoo.scoring.timing import interleaved
 
 ON_CPU = "--rounds", 1, "--precision", "fp32", "--device", "cpu"
 

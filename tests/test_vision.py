@@ -14,7 +14,6 @@ from safetensors.torch import save_file
 from support import COLOURS, QUESTIONS, SHARED, needs_shared, probabilities, toy_rows, write_lines
 
 import zoo
-from zoo.bench.timing import latencies
 from zoo.data.captions import read_captions
 from zoo.data.rows import read_rows
 from zoo.hardware import choose_device
@@ -26,6 +25,7 @@ from zoo.registry import read_registry
 from zoo.registry.bases import NamedBase
 from zoo.registry.recipes import Settings
 from zoo.registry.towers import NamedVision
+from zoo.scoring.timing import latencies
 from zoo.training.captioner import Captioner
 from zoo.training.course import Course
 from zoo.training.loop import Loop

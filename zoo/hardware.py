@@ -87,7 +87,7 @@ def token_budget(device: Device) -> int:
 
 def synchronize(device: Device) -> None:
     if device.is_gpu:
-        torch.accelerator.synchronize()
+        torch.accelerator.synchronize(device.name)
 
 
 @cache

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from statistics import median
 
 from zoo.bakeoff.entrants import Entrant
-from zoo.bench.timing import LATENCY_REQUESTS, latencies
 from zoo.data.rows import Row
 from zoo.hardware import free_memory
 from zoo.model.prompts import by_budget
 from zoo.plugins import Device
+from zoo.scoring.timing import LATENCY_REQUESTS, latencies
 
 MEMORY_SHARE = 0.5
 TOWER_PARAMETERS = 500_000_000

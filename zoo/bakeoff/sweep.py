@@ -5,7 +5,6 @@ from typing import Any
 
 from zoo.bakeoff.rule import Bootstrap, Standing
 from zoo.bakeoff.sweep_plot import plot
-from zoo.bench.timing import latencies
 from zoo.data.rows import Row
 from zoo.files import home, replacing, write_json
 from zoo.hardware import choose_device
@@ -21,6 +20,7 @@ from zoo.registry.schema import Rule
 from zoo.scoring.metrics import metrics
 from zoo.scoring.predictions import predictions_for
 from zoo.scoring.scorer import calibrated, row_logits
+from zoo.scoring.timing import latencies
 from zoo.training.run import Run
 from zoo.training.single import plan_one
 from zoo.training.team import refuse_launcher

@@ -8,15 +8,15 @@ from typing import Any
 
 from zoo.bench.processes import Process
 from zoo.bench.subject import PEER, ZOO, Subject
-from zoo.bench.timing import interleaved, ratio
 from zoo.bench.workloads import workloads
 from zoo.data.questions import Request
 from zoo.hardware import matmul_rate
 from zoo.model import int8
 from zoo.progress import say
+from zoo.scoring.timing import interleaved, ratio
 
 INT8, COMPACT = "zoo, int8", "zoo, compact"
-GPU_WARM_UPS = 4
+GPU_WARM_UPS = 8
 """A CUDA graph is captured on a length's second use, and checked on its third."""
 
 Requests = list[dict[str, Any]]
@@ -24,8 +24,9 @@ Requests = list[dict[str, Any]]
 
 def time_inference(subject: Subject, rounds: int, profiles: bool) -> dict[str, Any]:
     device, prompter = subject.device, subject.prompter
-    by_round = [workloads(prompter.tokens, prompter.spec.window, seed) for seed in range(rounds + 1)]
-    spare = by_round.pop()
+    count = rounds + 1 + (GPU_WARM_UPS if device.is_gpu else 0)
+    drawn = [workloads(prompter.tokens, prompter.spec.window, seed) for seed in range(count)]
+    by_round, (spare, *warm_ups) = drawn[:rounds], drawn[rounds:]
     sides = {INT8: subject.answering(dtype="int8")} if _can_add_int8(subject) else {}
     sides |= {ZOO: subject.answering()}
     sides |= {f"zoo, {subject.cut} layers": subject.answering("cut")} if subject.cut else {}
@@ -41,8 +42,8 @@ def time_inference(subject: Subject, rounds: int, profiles: bool) -> dict[str, A
         results = {}
         for workload in spare:
             say(f"Timing {subject.base.name}: {workload}")
-            for job in [*jobs.values()] * GPU_WARM_UPS if device.is_gpu else ():
-                for own in (spare, *by_round):
+            for own in warm_ups:
+                for job in jobs.values():
                     job(own[workload])
             results[workload] = _compare(subject, jobs, [own[workload] for own in by_round])
             for name in processes.keys() & {ZOO, INT8} if profiles else ():

@@ -14,12 +14,12 @@ from typing import Any
 from zoo.bench import peer
 from zoo.bench.processes import python
 from zoo.bench.subject import PEER, ZOO, Subject
-from zoo.bench.timing import interleaved, ratio
 from zoo.bench.workloads import workloads
 from zoo.data.questions import Request
 from zoo.hardware import matmul_rate
 from zoo.plugins import CheckError
 from zoo.progress import say
+from zoo.scoring.timing import interleaved, ratio
 from zoo.serving.settings import KEY_VARIABLE
 
 CLIENTS = 16

@@ -8,9 +8,9 @@ from typing import Any
 
 from zoo.bench import peer
 from zoo.bench.subject import PEER, ZOO, Subject
-from zoo.bench.timing import interleaved, ratio
 from zoo.bench.workloads import workloads
 from zoo.progress import say
+from zoo.scoring.timing import interleaved, ratio
 
 
 def time_starting(subject: Subject, rounds: int) -> dict[str, Any]:

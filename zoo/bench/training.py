@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -13,7 +14,6 @@ import torch
 from zoo.bench import peer
 from zoo.bench.processes import Process, python
 from zoo.bench.subject import PEER, PEERS_LAYOUT, ZOO, Subject
-from zoo.bench.timing import interleaved
 from zoo.data.rows import Row
 from zoo.data.splits import sample
 from zoo.hardware import DTYPES, matmul_rate
@@ -21,6 +21,7 @@ from zoo.model.layouts import Asked
 from zoo.model.precision import of_floats
 from zoo.plugins import InputError
 from zoo.progress import say
+from zoo.scoring.timing import interleaved
 
 PEAK_BF16_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312}
 """Dense, from NVIDIA's data sheets. The first name that matches counts."""
@@ -43,7 +44,11 @@ def time_training(
     )
     if not rows:
         raise InputError("training is timed on text rows, and there are none")
-    rows = (rows * (count // len(rows) + 1))[:count]
+    # A repeat gets a state of its own, or we would share it and count it twice.
+    rows += [
+        replace(rows[n % len(rows)], state=f"{n} {rows[n % len(rows)].state}")
+        for n in range(len(rows), count)
+    ]
     path = subject.folder / "rows.jsonl"
     path.write_text("".join(json.dumps({**row.dump(), "id": str(n)}) + "\n" for n, row in enumerate(rows)))
 

@@ -136,7 +136,7 @@ class Request:
 
     def _with_assets(self, raw: Any) -> Self:
         """An asset that only one question names is hidden from the others; one that nothing names, from all."""
-        from zoo.model.assets import Assets  # Pillow and numpy are slow to import
+        from zoo.data.assets import Assets  # Pillow and numpy are slow to import
 
         assets = Assets(raw)
 

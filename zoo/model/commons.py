@@ -23,7 +23,7 @@ class Commons:
     def __init__(self) -> None:
         self._torsos: dict[tuple[str, int, str], Torso] = {}
         self._tokens: dict[str, Tokens] = {}
-        self._towers: dict[tuple[str, str], Tower] = {}
+        self._towers: dict[tuple[str, str, str], Tower] = {}
 
     def torso(self, spec: Spec, device: Device) -> Torso:
         """Modules of the caller's own around shared tensors, which must not be changed."""
@@ -45,7 +45,7 @@ class Commons:
         return self._tokens[tokenizer_json]
 
     def share_tower(self, sight: Sight) -> None:
-        key = sight.spec.plugin, files_key(sight.spec.tower or sight.base)
+        key = sight.spec.plugin, files_key(sight.spec.tower or sight.base), sight.device.dtype
         sight.eyes.tower = self._towers.setdefault(key, sight.eyes.tower)
 
 

@@ -69,7 +69,7 @@ def user_registry() -> Path:
 def read_registry(extra: Path | None = None) -> Registry:
     """All the layers, later over earlier, with `extra` last."""
     paths = [Path(str(files("zoo") / name)) for name in ("registry.toml", "datasets.toml")]
-    paths += [Path(path) for found in working_plugins() if (path := found.ask("registry"))]
+    paths += [Path(path) for found in working_plugins("registry") if (path := found.ask("registry"))]
     own = [path for path in (user_registry(), Path("registry.toml").absolute()) if path.is_file()]
     # In a clone of the project, ./registry.toml is the built-in layer, which must not override the user's.
     paths += [path for path in own if path.read_bytes() != paths[0].read_bytes()]
