@@ -52,7 +52,8 @@ def write_stand_ins(folder, checkpoint):
         "datasets": {
             name: {split: str(folder / f"{stem}.jsonl") for split, stem in parts.items()}
             for name, parts in datasets.items()
-        },
+        }
+        | {"starter": {"generator": "starter", "max_rows_per_family": 8}},
     }
 
 
@@ -62,7 +63,7 @@ def _six_layers(folder, family):
 
 def _write_text(folder):
     for seed, name in enumerate(TEXT_FILES):
-        write_lines(folder / f"{name}.jsonl", toy_rows(45 if name in ("rows", "train") else 12, seed))
+        write_lines(folder / f"{name}.jsonl", toy_rows(30 if name in ("rows", "train") else 9, seed))
     write_lines(folder / "requests.jsonl", [{"state": "a red ball", "questions": QUESTIONS}])
     (folder / "suite").mkdir()
     (folder / "suite" / "rows.jsonl.gz").write_bytes(gzip.compress((folder / "test.jsonl").read_bytes()))

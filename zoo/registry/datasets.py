@@ -36,8 +36,11 @@ Wordings = Annotated[list[str], BeforeValidator(lambda value: [value] if isinsta
 
 class Teacher(Entry):
     model: Ref
+    """A causal base, or a trained model."""
     types: tuple[Kind, ...] = KINDS
+    """The question types that it labels."""
     agree: bool = False
+    """Keep a target only where it matches the label."""
 
 
 def _listed(value: Any) -> Any:
@@ -52,15 +55,19 @@ class Columns(Entry):
     """What the columns of a table are for."""
 
     text: Names = []
+    """The columns that the model reads."""
     label: Names = []
+    """The columns that each become a question."""
     image: Names = []
+    """The columns of image paths."""
     id: str | None = None
-    """Unset: the column called `id`, if there is one."""
+    """The column that names the rows. Unset: the one called `id`, if there is one."""
     group: str | None = None
-    """Rows with the same value are never divided by a split."""
+    """Rows with the same value in this column are never divided by a split."""
     time: str | None = None
-    """The newest rows are the ones held out."""
+    """The newest rows, by this column, are the ones held out."""
     sheet: str | None = None
+    """Of a workbook."""
     questions: Ref | None = None
     """A questions file, in place of the questions that the labels suggest."""
 
@@ -75,10 +82,15 @@ class Parts(Columns):
     """For each split: files, or other datasets."""
 
     train: Refs = []
+    """The rows to train on."""
     calibration: Refs = []
+    """The rows that temperatures are fitted on. Unset: split off `train`."""
     selection: Refs = []
+    """The rows that a bake-off's rule reads. Unset: split off `train`."""
     test: Refs = []
+    """The rows that are scored once the winner is fixed. Unset: split off `train`."""
     unseen: Refs = []
+    """Rows of other task families, which are only reported."""
 
     @property
     def parts(self) -> dict[str, Sequence[str]]:
@@ -89,34 +101,44 @@ class Mapping(Entry):
     """How a record's columns become a row. In a template, `{name}` stands for a column."""
 
     type: Kind
+    """Of the question."""
     state: str
+    """A template. `{name.key}` is a key inside a column."""
     instructions: Wordings = Field(min_length=1)
     """Templates; those after the first become variants."""
     criteria: list[str] | dict[str, str] | None = None
+    """As in a question; a choice may list names alone. Unset: the label column's class names or values."""
     family: str | None = None
+    """A template. Unset: the entry's name."""
     group: str | None = None
+    """A template."""
     cut_state: PositiveInt | None = None
+    """The most characters of the state."""
     cut_claims: PositiveInt | None = None
     """The most characters of each column that the instructions quote."""
 
     label: str | None = None
+    """The label's column. A record with no text, or whose label is empty or -1, is dropped."""
     labels: dict[str, Plain] = {}
     """From the label column's values to ours. Records with any other value are dropped."""
     true_if_all: Conditions = {}
+    """For a noul, in place of `label`: conditions like those of `where`."""
     false_if_any: Conditions = {}
+    """The same. A record that meets neither is dropped."""
 
     options: str | None = None
-    """The column that lists each record's own options."""
+    """For a choice: the column that lists each record's own options."""
     option_keys: str | None = None
     """The column that lists what the label calls those options."""
     sample_options: tuple[PositiveInt, PositiveInt] | None = None
-    """A label set larger than the second number is sampled to a size in this range."""
+    """A label set larger than the second number is sampled to a size in this range, with the right answer."""
 
     scale: float | None = None
-    """A level is the label times this, rounded."""
+    """For a score: a level is the label times this, rounded."""
     quantile_margin: Annotated[float, Field(ge=0, lt=0.5)] | None = None
-    """Levels are equal shares by rank; records this near a cut are dropped."""
+    """For a score: levels are equal shares by rank, and records this near a cut are dropped."""
     mean_by: str | None = None
+    """Before ranking, average the records that have the same value in this column."""
 
     @model_validator(mode="after")
     def _keys_fit_the_type(self) -> Self:
@@ -156,35 +178,50 @@ class Building(Entry):
     """The keys that say how rows are built from a source."""
 
     source: Ref | None = None
-    """A Hub dataset's id, a file or a folder."""
+    """A Hub dataset's id; or a Parquet, JSON Lines, CSV or TSV file, or a folder of them."""
     download: str | None = None
     """Where the user gets a source that is not on the Hub; `source` then names the folder to put it in."""
     config: str | None = None
+    """Which of the source's configs to read."""
     split: str = "train"
+    """Which of its splits."""
     revision: str | None = None
+    """A commit, tag or branch. Unset: the newest. The commit that is read first is recorded, and kept."""
     files: str | None = None
     """A pattern for the files to read, in place of the split's."""
     mapping: Mapping | None = None
+    """How a record becomes a row."""
     converter: Converter | None = None
+    """In place of `mapping`, for records that are too nested for one."""
     where: Conditions = {}
+    """For each column: a list of allowed values, a comparison such as `>= 3 and < 6`, or `lacks TEXT`."""
     draw: PositiveInt | None = None
-    """Records to convert, drawn at random."""
+    """How many records to convert, after a shuffle with seed 0."""
     max_characters: PositiveInt | None = None
+    """Longer rows are dropped."""
     balance: Literal["labels", "labels-by-question"] | None = None
+    """Keep equally many rows of each answer; or do so for each question, among answers with 25 rows or more."""
     keep: PositiveInt | None = None
-    """Rows to keep at the end."""
+    """How many rows to keep at the end, in whole groups."""
     about_rows: PositiveInt | None = None
-    """For a dry run, where `keep` and `draw` do not tell."""
+    """The size that a dry run assumes before a download. Unset: `keep`, `draw` or 10,000."""
 
 
 class DatasetEntry(Parts, Building):
     generator: Literal["starter"] | None = None
+    """In place of files or a source: rows that are made up."""
     max_rows_per_family: PositiveInt | None = None
+    """Cap on each family's rows."""
     max_options: PositiveInt | None = None
+    """Rows with more options are dropped."""
     teachers: list[Teacher] = []
+    """Label the rows when a recipe has a teacher term. `zoo data build` does not write them to files."""
     license: str | None = None
+    """Shown by `zoo show`."""
     notes: str = ""
+    """Shown by `zoo show`."""
     description: str = ""
+    """Shown by `zoo list` and `zoo show`."""
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:

@@ -116,6 +116,7 @@ class Stage(Settings):
     """Keys that a stage leaves out come from its recipe."""
 
     name: str | None = None
+    """By which `--set NAME.KEY=VALUE` reaches it. Unset: its recipe's."""
     start: Ref | None = Field(None, alias="from")
     """`base`, or a model. Unset: the stage before, or the base for the first."""
     recipe: str | None = None
@@ -124,8 +125,11 @@ class Stage(Settings):
 
 class RecipeEntry(Settings):
     description: str = ""
+    """Shown by `zoo list` and `zoo show`."""
     start: Ref | None = Field(None, alias="from")
+    """`base`, or a model for the first stage to continue."""
     stages: list[Stage] = []
+    """In order. With none, the recipe is one stage."""
 
 
 def _check_overrides(raw: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:

@@ -43,48 +43,74 @@ class Shape(Entry):
     """A base's size, so that a dry run needs nothing from the Hub."""
 
     layers: PositiveInt
+    """How many it has."""
     width: PositiveInt
+    """Of its hidden states."""
     parameters: PositiveInt
+    """In the torso."""
     linear_parameters: PositiveInt
+    """Of those, in linear layers."""
     window: PositiveInt | None = None
+    """The most positions in a prompt."""
     causal: bool | None = None
+    """Whether a token sees only earlier ones."""
 
 
 class BaseEntry(Entry):
     source: Ref
+    """A Hub id or a folder."""
     revision: str | None = None
+    """A commit, tag or branch. Unset: the newest. The commit that is read first is recorded, and kept."""
     plugin: str | None = None
+    """Unset: that of an entry with the same source, else the one that claims its `model_type`, else `default`."""
     options: dict[str, Any] = {}
+    """For its plugin, which checks them."""
     shape: Shape | None = None
+    """Unset: counted from the model's config."""
     stand_in: dict[str, Any] = {}
     """Config keys from which `zoo bench --random` builds the same layers."""
     license: str | None = None
+    """Shown by `zoo show`."""
     description: str = ""
+    """Shown by `zoo list` and `zoo show`."""
 
 
 class VisionEntry(Entry):
     plugin: str
+    """Such as `graft` or `native`."""
     source: Ref | None = None
+    """The tower's Hub id or folder. Unset: the base's own tower."""
     revision: str | None = None
+    """A commit, tag or branch. Unset: the newest. The commit that is read first is recorded, and kept."""
     options: dict[str, Any] = {}
+    """For its plugin, which checks them."""
     license: str | None = None
+    """Shown by `zoo show`."""
     description: str = ""
+    """Shown by `zoo list` and `zoo show`."""
 
 
 class Arm(Entry):
     base: Ref | None = None
+    """A base to train: a name, a Hub id or a folder."""
     candidate: Ref | None = None
+    """In place of `base`: an existing model, as it is."""
     url: str | None = None
-    """Of another system's /v1/systemone; `candidate` may hold it too."""
+    """In place of `base`: another system's /v1/systemone. `candidate` may hold it too."""
     model: str | None = None
     """The name to ask that system for."""
     key_env: str | None = None
     """The environment variable that holds that system's key."""
     vision: str | None = None
+    """A vision entry. Unset: the recipe's, or else the base's own tower."""
     recipe: str | None = None
+    """Unset: the bake-off's."""
     layers: PositiveInt | None = None
+    """Keep exactly this many of the base's first layers."""
     seeds: Seeds | None = None
+    """Unset: the bake-off's."""
     set: Overrides = {}
+    """Recipe keys, over those of the bake-off's `set`."""
 
     @model_validator(mode="after")
     def _base_or_candidate(self) -> Self:
@@ -101,15 +127,19 @@ class Arm(Entry):
 
 class Rule(Entry):
     kind: Literal["interval", "best-seed"] = "interval"
+    """How a challenger is compared with the incumbent."""
     incumbent: str | None = None
-    """Unset: the first arm."""
+    """The arm that the others must beat. Unset: the first."""
     metric: Metric | Literal["proxy"] = "nll"
-    """`proxy` is short for Intelligence under the `proxy` rules."""
+    """What arms are ranked by. `proxy` is short for Intelligence under the `proxy` rules."""
     rules: Rules = "v1.5-style"
+    """The rule set behind Intelligence."""
     tie_within: NonNegativeFloat | None = None
-    """Unset: 0.25 for the Decision Index, 1.0 for the other metrics that run to 100, else 0."""
+    """Arms this close to the leader are tied. Unset: 0.25 for the index, 1 for other scores to 100, else 0."""
     tie_breaks: list[Metric | Literal["latency"]] = ["brier", "latency"]
+    """In order, each compared to four decimals."""
     bars: dict[str, str] = {}
+    """Limits on seed means, which apply first: `ece = "<= 0.07"`. Also for `coverage`, `band` and `latency`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -129,7 +159,9 @@ class Rule(Entry):
 
 class BakeoffEntry(Parts):
     recipe: str = "quick"
+    """For each arm that names none."""
     seeds: Seeds = [0, 1, 2]
+    """An arm is trained once with each."""
     held_out_rows: PositiveInt | None = None
     """The size of each part that is split off `train`. Unset: a tenth, and at most 2,000 rows."""
     folds: Annotated[int, Field(ge=0, le=20), AfterValidator(_enough_folds)] | None = None
@@ -139,9 +171,13 @@ class BakeoffEntry(Parts):
     untrained: bool = False
     """Also score each base with no training, as a baseline."""
     set: Overrides = {}
+    """Recipe keys for every arm. A table under a stage's name is for that stage alone."""
     arms: dict[Name, Arm] = Field(min_length=1)
+    """What is compared, by name."""
     rule: Rule = Field(default_factory=Rule)
+    """How the winner is picked."""
     description: str = ""
+    """Shown by `zoo list` and `zoo show`."""
 
     @model_validator(mode="after")
     def _incumbent_is_an_arm(self) -> Self:
@@ -154,13 +190,17 @@ class CandidateEntry(Entry):
     source: Ref
     """A package folder or archive, a URL, or a Hub id."""
     revision: str | None = None
+    """Of a Hub repository."""
     digest: str | None = None
+    """The package's. Any other is refused."""
     sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")] | None = None
-    """Of the archive."""
+    """The archive's. Any other is refused."""
     options: dict[str, Any] = {}
     """What a package in another format leaves out. That format's plugin checks them."""
     license: str | None = None
+    """Shown by `zoo show`."""
     description: str = ""
+    """Shown by `zoo list` and `zoo show`."""
 
 
 ENTRY_TYPES: dict[str, type[Entry]] = {
