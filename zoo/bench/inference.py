@@ -16,6 +16,8 @@ from zoo.progress import say
 from zoo.scoring.timing import interleaved, ratio
 
 INT8, COMPACT = "zoo, int8", "zoo, compact"
+SHORT_REPEATS = 5
+"""One short request is the noisiest workload, and the cheapest."""
 GPU_WARM_UPS = 8
 """A CUDA graph is captured on a length's second use, and checked on its third."""
 
@@ -24,9 +26,9 @@ Requests = list[dict[str, Any]]
 
 def time_inference(subject: Subject, rounds: int, profiles: bool) -> dict[str, Any]:
     device, prompter = subject.device, subject.prompter
-    count = rounds + 1 + (GPU_WARM_UPS if device.is_gpu else 0)
-    drawn = [workloads(prompter.tokens, prompter.spec.window, seed) for seed in range(count)]
-    by_round, (spare, *warm_ups) = drawn[:rounds], drawn[rounds:]
+    timed, untimed = SHORT_REPEATS * rounds, 1 + (GPU_WARM_UPS if device.is_gpu else 0)
+    drawn = [workloads(prompter.tokens, prompter.spec.window, seed) for seed in range(timed + untimed)]
+    spare, *warm_ups = drawn[timed:]
     sides = {INT8: subject.answering(dtype="int8")} if _can_add_int8(subject) else {}
     sides |= {ZOO: subject.answering()}
     sides |= {f"zoo, {subject.cut} layers": subject.answering("cut")} if subject.cut else {}
@@ -45,7 +47,8 @@ def time_inference(subject: Subject, rounds: int, profiles: bool) -> dict[str, A
             for own in warm_ups:
                 for job in jobs.values():
                     job(own[workload])
-            results[workload] = _compare(subject, jobs, [own[workload] for own in by_round])
+            inputs = [own[workload] for own in drawn[: timed if workload == "short" else rounds]]
+            results[workload] = _compare(subject, jobs, inputs)
             for name in processes.keys() & {ZOO, INT8} if profiles else ():
                 found = _ask(processes[name], spare[workload], profile=True)
                 results[workload].setdefault("profiles", {})[name] = found
