@@ -146,7 +146,8 @@ while (order := pickle.load(sys.stdin.buffer)[0]) != b"fatal":
 
 
 def test_cross_validation_and_shared_stages_go_through_orders(checkpoint, alone, orders, monkeypatch):
-    study = write_study(checkpoint, ['twin = { base = "causal", layers = 1 }'], more="folds = 2")
+    untimed = 'folds = 2\nrule = { tie_breaks = ["brier"] }'  # twins would be told apart by latency
+    study = write_study(checkpoint, ['twin = { base = "causal", layers = 1 }'], more=untimed)
     expected, step = alone(study), loop.Loop.step
     monkeypatch.setattr(loop.Loop, "step", None)
 

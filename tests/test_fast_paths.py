@@ -203,11 +203,26 @@ def test_packed_weights_give_the_same_answers(trained, monkeypatch, family):
         pytest.skip("this build of torch has no oneDNN")
     models = []
     for is_packed in (False, True):
-        monkeypatch.setattr(decider, "gains_from_packed_weights", lambda _, own=is_packed: own)
+        monkeypatch.setattr(decider, "has_avx512", lambda own=is_packed: own)
         models.append(zoo.load(trained(family)))
     assert error(logits(models[1]), logits(models[0])) < 1e-4
     replaced = [own for own in models[1].torso.layers.modules() if isinstance(own, torch.nn.Linear)]
     assert all(own.weight.isnan().all() and own.weight.untyped_storage().nbytes() == 4 for own in replaced)
+
+
+@pytest.mark.parametrize("rows", [1, 7, linears.FEW_ROWS])
+@torch.no_grad()
+def test_halved_weights_give_the_same_products(rows):
+    layers, inputs = (
+        torch.nn.Sequential(torch.nn.Linear(6, 10), torch.nn.Linear(10, 5)),
+        torch.randn(1, rows, 6),
+    )
+    expected = layers(inputs)
+    linears.halve(layers)
+    assert ["forward" in vars(layer) for layer in layers] == [True, False]
+    assert error(layers(inputs), expected) < 1e-6
+    layers[0].weight.copy_(layers[0].weight.roll(5, 0))
+    assert error(layers(inputs), expected) > 0.01
 
 
 def test_a_packed_kernel_that_is_wrong_is_not_used(monkeypatch):

@@ -50,7 +50,7 @@ def test_order_free_torsos_ignore_the_order_shown_and_others_do_not(load, family
     prompts = [model.prompter.prompts(STATE, [Asked(question, order)])[0] for order in ([0, 1, 2], [2, 0, 1])]
     first, second = model.logits(prompts)
     assert (
-        np.allclose(first, second, atol=1e-4)
+        np.allclose(first, second, atol=1e-3 if family == "gemma" else 1e-4)  # its 35 layers round more
         == model.spec.prompt.order_free
         == (family not in ("qwen", "t5"))
     )

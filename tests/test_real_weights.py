@@ -45,7 +45,7 @@ def test_a_cut_real_torso_equals_the_full_model_and_escapes_control_tokens(name,
         assert torch.allclose(
             torso.encode(batch, np.arange(len(batch))), torch.cat(alone), rtol=1e-3, atol=2e-3
         )
-    assert torso.packs == ("t5" not in name)
+    assert torso.packs
     marker = torso.tokenizer.convert_tokens_to_ids(control)
     assert marker in torso.tokenizer(f"a {control} b", add_special_tokens=False)["input_ids"]
     assert marker not in tokens.ids(f"a {control} b")

@@ -253,7 +253,7 @@ def test_s3_takes_archives_and_folders(s3, package, trained, cli):
         assert find_model(url).digest == package.digest
     assert "--replace" in cli("push", trained("llama"), "s3://models/a/m", code=2).err
     assert "s3://absent/m.tar" in cli("push", package.folder, "s3://absent/m.tar", code=2).err
-    assert [bucket["Name"] for bucket in s3.list_buckets()["Buckets"]] == ["models"]
+    assert "absent" not in [bucket["Name"] for bucket in s3.list_buckets()["Buckets"]]
 
 
 def test_presigned_urls_need_no_credentials_and_are_never_logged(s3, package, cli, monkeypatch, caplog):

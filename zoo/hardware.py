@@ -45,9 +45,8 @@ def has_bf16(name: str) -> bool:
     return name == "cpu" and _cpu_has("avx512_bf16", "amx_bf16")
 
 
-def gains_from_packed_weights(device: Device) -> bool:
-    """With AVX-512, oneDNN is the quicker library; with AVX2, torch's default is."""
-    return not device.is_gpu and _cpu_has("avx512_f")
+def has_avx512() -> bool:
+    return _cpu_has("avx512_f")
 
 
 def _cpu_has(*features: str) -> bool:

@@ -234,6 +234,7 @@ def read_rows(path: Path) -> list[Row]:
     return rows
 
 
-def write_rows(path: Path, rows: Sequence[Row]) -> None:
-    folder = path.absolute().parent
+def write_rows(path: Path, rows: Sequence[Row], read_in: Path | None = None) -> None:
+    """Images are named from the file's folder, or from `read_in` if the file will move there."""
+    folder = read_in or path.absolute().parent
     write_json_lines(path, (row.dump(folder) for row in rows))

@@ -3,7 +3,7 @@
 import logging
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -36,6 +36,16 @@ def private_nodes() -> Iterator[None]:
         patch("ray._private.node.Node.start_api_server"),
     ):
         yield
+
+
+def _cancellable(work: Callable[..., Any]) -> Callable[..., Any]:
+    """Ray cancels by Ctrl-C, which a cluster that a script started in the background would ignore."""
+
+    def task(*arguments: Any) -> Any:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        return work(*arguments)
+
+    return task
 
 
 class RayExecutor:
@@ -75,7 +85,7 @@ class RayExecutor:
         # A task that asks for more than any node has would wait for ever.
         cpus = min(torch.get_num_threads(), max(int(node.get("CPU", 0)) for node in nodes)) or 1
         remote = ray.remote(num_cpus=1 if on_gpu else cpus, num_gpus=int(on_gpu), max_retries=RETRIES)(
-            open_parcel
+            _cancellable(open_parcel)
         )
         shared = {splits: ray.put(splits) for splits in {parcel.splits for parcel in parcels}}
         for index, parcel in enumerate(parcels):

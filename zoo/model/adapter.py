@@ -74,7 +74,9 @@ class Adapter:
         for name, module in self.modules(model).items():
             weight = module.get_parameter("weight")
             update = self.update(name).to(weight.device)
-            weight.data = (weight + (update.T if is_transposed(module) else update)).to(weight.dtype)
+            if getattr(weight, "is_borrowed", False):
+                weight.data = weight.clone()
+            weight.add_(update.T if is_transposed(module) else update)
 
     def attach_to(self, model: nn.Module) -> None:
         """Add the update to each module's output, and leave its weight alone, for other models to share."""

@@ -13,7 +13,7 @@ from zoo.chunking import chunks
 from zoo.data import starter
 from zoo.data.content import parse_json
 from zoo.data.questions import Request, TooManyOptions
-from zoo.hardware import DTYPES, free_memory, gains_from_packed_weights, token_budget
+from zoo.hardware import DTYPES, free_memory, has_avx512, token_budget
 from zoo.model import int8, linears
 from zoo.model.answers import Floats, Reply, Usage, answer, softmax
 from zoo.model.commons import Commons
@@ -69,15 +69,24 @@ class Decider:
             say_once(
                 plugin(self.spec.base.plugin).call("training", base=self.torso.base, device=device).notice
             )
-        if self.device.dtype == "int8":
-            if not int8.is_available():
-                raise CheckError("this build of torch has no exact int8 kernel for this CPU")
-            int8.quantise(self.torso.layers, self._read_sample)
-            free_memory()
-        elif not commons and gains_from_packed_weights(device) and linears.can_pack(DTYPES[device.dtype]):
-            linears.pack(
-                self.torso.layers, lambda: self.torso.encode(Batch([Tree.plain([0, 0])]), np.arange(2))
-            )
+        elif self.device.dtype == "int8":
+            self._quantise()
+        elif not commons:
+            self._arrange_weights()
+
+    def _arrange_weights(self) -> None:
+        """With AVX-512, oneDNN is the quicker library; with AVX2, torch's default is."""
+        layers, two_tokens = self.torso.layers, Batch([Tree.plain([0, 0])])
+        if has_avx512() and linears.can_pack(DTYPES[self.device.dtype]):
+            linears.pack(layers, lambda: self.torso.encode(two_tokens, np.arange(2)))
+        elif torch.get_num_threads() == 2 and self.device.dtype == "fp32":
+            linears.halve(layers)
+
+    def _quantise(self) -> None:
+        if not int8.is_available():
+            raise CheckError("this build of torch has no exact int8 kernel for this CPU")
+        int8.quantise(self.torso.layers, self._read_sample)
+        free_memory()
 
     def _read_sample(self) -> None:
         """Generated text, so that no training row need travel with a package."""

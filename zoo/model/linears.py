@@ -1,4 +1,4 @@
-"""Linear layers on oneDNN's own weight layout, for a model that only answers."""
+"""Quicker linear layers on a CPU, for a model that only answers."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,6 +11,8 @@ from torch import nn
 from zoo.model.adapter import is_linear, is_transposed
 
 Forward = Callable[[torch.Tensor], torch.Tensor]
+
+FEW_ROWS = 600
 
 
 def matrix_of(module: Any) -> torch.Tensor:
@@ -66,3 +68,19 @@ def pack(layers: nn.Module, exercise: Callable[[], object]) -> None:
         exercise()
     for module in called:
         take_over(module, _packed(matrix_of(module), module.bias))
+
+
+def halve(layers: nn.Module) -> None:
+    """With few rows, two threads are quicker if each takes half of the weights, and not half of the rows."""
+    for module in layers.modules():
+        if type(module) is nn.Linear and module.out_features % 2 == 0 and module.weight.is_contiguous():
+            vars(module)["forward"] = partial(_by_halves, module)
+
+
+def _by_halves(module: nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    if len(rows) >= FEW_ROWS:
+        return nn.functional.linear(inputs, module.weight, module.bias)
+    halves = torch.bmm(rows.expand(2, -1, -1), module.weight.unflatten(0, (2, -1)).mT)
+    output = halves.transpose(0, 1).reshape(*inputs.shape[:-1], -1)
+    return output if module.bias is None else output.add_(module.bias)

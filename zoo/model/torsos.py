@@ -25,7 +25,7 @@ def build_torso(reader: Plugin, base: Base, layers: int | None, dtype: torch.dty
 
 def load_torso(base: Pinned, layers: int | None, device: Device, final_norm: bool = True) -> Torso:
     refuse_int8(device)
-    kept, key = _kept.get(), digest_of([base.identity, layers, device.name, device.dtype])
+    kept, key = _kept.get(), digest_of([base.model_dump(), layers, device.name, device.dtype])
     if kept and key in kept:
         torso = twin(kept[key])
     else:
@@ -50,9 +50,11 @@ def loading_once() -> Iterator[None]:
 
 
 def twin(torso: Torso) -> Torso:
-    """Other modules around the same memory. A weight may be replaced there, but never changed in place."""
+    """Other modules around the same memory. Whoever would change a weight that `is_borrowed` must copy it."""
     shared: dict[int, torch.Tensor] = {id(buffer): buffer for buffer in torso.model.buffers()}
-    shared |= {id(own): torch.nn.Parameter(own.data, requires_grad=False) for own in torso.model.parameters()}
+    for own in torso.model.parameters():
+        shared[id(own)] = torch.nn.Parameter(own.data, requires_grad=False)
+        vars(shared[id(own)])["is_borrowed"] = True
     return copy.deepcopy(torso, shared)
 
 

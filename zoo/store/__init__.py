@@ -132,8 +132,6 @@ class Step(NamedTuple):
         """Keep what the next attempt should start from, until the step is done."""
         with replacing(self._workshop / CHECKPOINT) as temporary:
             temporary.write_bytes(state)
-            flush(temporary)
-        flush(self._workshop)
         if self._bucket:
             self._bucket.write(f"{self._name}.pt", state)
 

@@ -53,7 +53,7 @@ def built_rows(origin: Origin) -> list[Row]:
     with located(f"dataset {origin.name!r}"):
         origin.pin()
         step = _step(origin)
-        step.run(lambda folder: write_rows(folder / ROWS_FILE, _build(origin, folder)))
+        step.run(lambda folder: write_rows(folder / ROWS_FILE, _build(origin, folder), step.folder))
         return read_rows(step.folder / ROWS_FILE)
 
 
