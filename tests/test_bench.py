@@ -7,6 +7,8 @@ import tiny
 import transformers
 from support import SHARED, needs_shared
 
+from zoo.bench import run
+from zoo.bench.processes import python
 from zoo.registry import read_registry
 from zoo.scoring.timing import interleaved
 
@@ -35,6 +37,18 @@ def test_a_model_that_the_peer_cannot_run_is_timed_alone(cli, checkpoint):
     shown = cli("bench", "--base", checkpoint("bert"), "--parts", "training", "--profile", *ON_CPU).out
     assert "The peer was not timed: the strands format cannot" in shown
     assert "rows/s" in shown and "matrix products" in shown
+
+
+def test_a_side_that_dies_costs_only_its_own_part(cli, checkpoint, monkeypatch):
+    def dying(*_):
+        with python("a side", "-c", "input(); exit('no memory')") as process:
+            process.ask(1)
+
+    monkeypatch.setattr(run, "time_inference", dying)
+    monkeypatch.setattr(run, "time_training", lambda *_: "timed")
+    outcome = cli("bench", "--base", checkpoint("bert"), *ON_CPU, "--json", code=1)
+    assert outcome.json["bases"]["bert"]["training"] == "timed"
+    assert "bert, inference: a side stopped with exit code 1: no memory" in outcome.err
 
 
 @needs_shared

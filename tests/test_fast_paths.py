@@ -266,7 +266,8 @@ def test_int8_answers_as_fp32_nearly_does(trained, family):
 
 
 @needs_int8
-def test_a_package_holds_its_int8_check_and_eval_and_decide_use_it(cli, checkpoint):
+def test_a_package_holds_its_int8_check_and_eval_and_decide_use_it(cli, checkpoint, monkeypatch):
+    monkeypatch.setattr("zoo.model.spec.MOST_CHANGED", 0.5)  # of nine rows, one may be a near tie
     rows = write_lines("toy.jsonl", toy_rows(90))
     cli(
         "train",
@@ -277,7 +278,7 @@ def test_a_package_holds_its_int8_check_and_eval_and_decide_use_it(cli, checkpoi
         "--name",
         "m",
         "--set",
-        "max_steps=60",
+        "max_steps=20",
         "--set",
         "lr=0.01",
     )
@@ -290,8 +291,8 @@ def test_a_package_holds_its_int8_check_and_eval_and_decide_use_it(cli, checkpoi
         cli("decide", "m", request, "--precision", own).json["answers"]["q"] for own in ("int8", "fp32")
     ]
     stored = json.loads(Path("out.jsonl").read_text())
-    print(stored, answers)
-    assert answers[0] != answers[1]
+    assert answers[0]["noul"] == pytest.approx(stored["probs"][1], abs=1e-4)
+    assert answers[0]["noul"] == pytest.approx(answers[1]["noul"], abs=0.05) and answers[0] != answers[1]
     cli("verify", "m", "--precision", "int8")
     arguments = "--base", checkpoint("llama"), "--data", rows, "--name", "n", "--precision", "int8"
     assert "int8 is for answering" in cli("train", *arguments, code=2).err

@@ -18,7 +18,7 @@ from zoo.bench.subject import Subject
 from zoo.bench.training import time_training
 from zoo.data.datasets import read_parts
 from zoo.hardware import choose_device, free_memory, matmul_rate
-from zoo.plugins import InputError
+from zoo.plugins import CheckError, InputError
 from zoo.plugins.errors import unknown
 from zoo.progress import say
 from zoo.registry import read_registry
@@ -55,7 +55,7 @@ def bench(
             raise InputError(f"{base.name} has {shape_of(base).layers} layers, so keeping {layers} cuts none")
     rows = read_parts({"train": [data]}, registry)["train"]
     rows_per_step = rows_per_step or ROWS_PER_STEP["gpu" if chosen.is_gpu else "cpu"]
-    rate, results = matmul_rate(chosen), {}
+    rate, results, failures = matmul_rate(chosen), {}, []
     for base in named:
         with tempfile.TemporaryDirectory() as scratch:
             folder, is_random = Path(scratch), bool(random and base.entry.stand_in)
@@ -78,8 +78,17 @@ def bench(
                 "serving": partial(time_serving, subject, rounds),
                 "starting": partial(time_starting, subject, rounds),
             }
-            facts = {"random": is_random, "kernels": subject.notice, "peer_absent": subject.peer_absent}
-            results[base.name] = facts | {part: timers[part]() for part in PARTS if part in parts}
+            facts: dict[str, Any] = {
+                "random": is_random,
+                "kernels": subject.notice,
+                "peer_absent": subject.peer_absent,
+            }
+            results[base.name] = facts
+            for part in (part for part in PARTS if part in parts):
+                try:
+                    facts[part] = timers[part]()
+                except CheckError as error:  # as when two sides do not fit in memory; the rest still counts
+                    failures.append(f"{base.name}, {part}: {error}")
     return {
         "device": torch.cuda.get_device_name(chosen.name) if chosen.name.startswith("cuda") else chosen.name,
         "dtype": chosen.dtype,
@@ -87,6 +96,7 @@ def bench(
         "matmul_gflops": rate / 1e9,
         "rounds": rounds,
         "bases": results,
+        "failures": failures,
         "inference_speedup": _overall(results),
     }
 

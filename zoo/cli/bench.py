@@ -7,6 +7,7 @@ import typer
 
 from zoo.cli.common import AsJson, DeviceOption, Precision, emit, print_table
 from zoo.markdown import number
+from zoo.plugins.errors import CheckError
 
 app = typer.Typer()
 
@@ -50,9 +51,11 @@ def bench(
     }
     options |= {"rounds": rounds, "peer": peer, "peer_source": peer_source, "profiles": profile}
     wanted = [part.strip().lower() for part in parts.split(",")]
-    emit(
+    result = emit(
         lambda: bench(base or (), parts=wanted, device=device, precision=precision, **options), as_json, _show
     )
+    if result["failures"]:
+        raise CheckError("; ".join(result["failures"]))
 
 
 def _show(result: dict[str, Any]) -> None:
