@@ -114,6 +114,7 @@ def install(tmp_path, monkeypatch):
 
     yield run
     plugins.cache_clear()
+    sys.modules.pop("outside", None)
 
 
 def test_broken_plugins_say_why_and_harm_nothing_else(install, cli):

@@ -200,10 +200,11 @@ def test_training_in_bf16(checkpoint, data, family):
     assert (result["training"]["dtype"], result["test"]["coverage"]) == ("bf16", 1)
 
 
-def test_the_merged_adapter_equals_peft_s(trained, checkpoint):
+def test_the_merged_adapter_equals_peft_s(trained, checkpoint, monkeypatch):
     import tiny
     from peft import PeftModel
 
+    monkeypatch.setattr("zoo.model.decider.has_avx512", lambda: False)  # packed weights cannot be read
     plain = tiny.full_model(checkpoint("llama")).model
     before = plain.layers[1].mlp.up_proj.weight.clone()
     theirs = PeftModel.from_pretrained(plain, trained("llama") / "adapter").merge_and_unload().state_dict()

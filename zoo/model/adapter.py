@@ -74,7 +74,8 @@ class Adapter:
         for name, module in self.modules(model).items():
             weight = module.get_parameter("weight")
             update = self.update(name).to(weight.device)
-            if getattr(weight, "is_borrowed", False):
+            # A weight mapped from a file may be unaligned, which changes the last bits of its products.
+            if getattr(weight, "is_borrowed", False) or weight.data_ptr() % 64:
                 weight.data = weight.clone()
             weight.add_(update.T if is_transposed(module) else update)
 
