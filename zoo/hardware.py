@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from zoo.plugins import Device
-from zoo.plugins.errors import InputError, unknown
+from zoo.plugins.errors import InputError, first_line, unknown
 from zoo.plugins.hooks import Dtype
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -25,7 +25,7 @@ def choose_device(name: str | None = None, precision: str = "auto") -> Device:
     try:
         device = torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"device {name!r} cannot be used: {str(error).splitlines()[0]}") from error
+        raise InputError(f"device {name!r} cannot be used: {first_line(error)}") from error
     if precision == "int8" and device.type != "cpu":
         raise InputError(f"int8 runs on a CPU only, not on {device}")
     memory = psutil.virtual_memory().total

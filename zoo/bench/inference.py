@@ -7,15 +7,14 @@ from statistics import median
 from typing import Any
 
 from zoo.bench.processes import Process
-from zoo.bench.subject import PEER, ZOO, Subject
+from zoo.bench.subject import COMPACT, PEER, ZOO, Subject
 from zoo.bench.workloads import workloads
-from zoo.data.questions import Request
 from zoo.hardware import matmul_rate
 from zoo.model import int8
 from zoo.progress import say
 from zoo.scoring.timing import interleaved, ratio
 
-INT8, COMPACT = "zoo, int8", "zoo, compact"
+INT8 = "zoo, int8"
 SHORT_REPEATS = 5
 """One short request is the noisiest workload, and the cheapest."""
 GPU_WARM_UPS = 8
@@ -74,8 +73,7 @@ def _compare(subject: Subject, jobs: dict[str, Any], inputs: list[Requests]) -> 
 
     seconds = interleaved({name: keeping(name) for name in jobs}, inputs, warms_up=False)
     tokens = sum(reply["usage"]["input_tokens"] for reply in replies[ZOO])
-    questions = [q for own in inputs for raw in own for q in Request.parse(raw, {}).questions.values()]
-    flops = subject.forward_flops(tokens, sum(len(question.names) + 1 for question in questions))
+    flops = subject.answering_flops(tokens, inputs)
     same_work = [name for name in (ZOO, INT8) if name in jobs]
     result: dict[str, Any] = {
         "tokens": round(tokens / len(inputs)),

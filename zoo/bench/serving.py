@@ -15,7 +15,6 @@ from zoo.bench import peer
 from zoo.bench.processes import python
 from zoo.bench.subject import PEER, ZOO, Subject
 from zoo.bench.workloads import workloads
-from zoo.data.questions import Request
 from zoo.hardware import matmul_rate
 from zoo.plugins import CheckError
 from zoo.progress import say
@@ -56,9 +55,8 @@ def time_serving(subject: Subject, rounds: int) -> dict[str, Any]:
         for port in ports.values():
             _post(port, inputs[0][0])
         seconds = interleaved({name: partial(send, name) for name in ports}, inputs, warms_up=False)
-    questions = [q for own in inputs for raw in own for q in Request.parse(raw, {}).questions.values()]
     tokens = sum(reply["usage"]["input_tokens"] for reply in replies)
-    flops = subject.forward_flops(tokens, sum(len(question.names) + 1 for question in questions))
+    flops = subject.answering_flops(tokens, inputs)
     return {
         "requests_a_second": {name: len(replies) / sum(own) for name, own in seconds.items()},
         "share_of_matmul": flops / sum(seconds[ZOO]) / matmul_rate(device),

@@ -11,6 +11,7 @@ import torch
 
 from zoo.bench import peer
 from zoo.bench.processes import Process, python
+from zoo.data.questions import Request
 from zoo.model.linears import watching
 from zoo.model.precision import of_floats
 from zoo.model.weights import Weights
@@ -23,7 +24,7 @@ from zoo.registry.bases import Pinned
 from zoo.registry.recipes import Settings
 from zoo.training.student import Student
 
-ZOO, PEER = "zoo", "peer"
+ZOO, PEER, COMPACT = "zoo", "peer", "zoo, compact"
 PEERS_LAYOUT: dict[str, Any] = {"layout": "strands", "readout": "last", "head_start": "random"}
 
 
@@ -63,6 +64,11 @@ class Subject:
     def forward_flops(self, tokens: float, reads: float) -> float:
         """Two for each weight of a frozen linear layer, and each position that the layer really runs at."""
         return 2 * (self._weights_a_token * tokens + self._weights_a_read * reads)
+
+    def answering_flops(self, tokens: int, rounds: list[list[dict[str, Any]]]) -> float:
+        """For these rounds of requests, which took `tokens`. The head reads each option, and the query."""
+        questions = [q for own in rounds for raw in own for q in Request.parse(raw, {}).questions.values()]
+        return self.forward_flops(tokens, sum(len(question.names) + 1 for question in questions))
 
     def own(
         self, role: str, device: Device | None = None, **arguments: Any

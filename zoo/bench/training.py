@@ -13,7 +13,7 @@ import torch
 
 from zoo.bench import peer
 from zoo.bench.processes import Process, python
-from zoo.bench.subject import PEER, PEERS_LAYOUT, ZOO, Subject
+from zoo.bench.subject import COMPACT, PEER, PEERS_LAYOUT, ZOO, Subject
 from zoo.data.rows import Row
 from zoo.data.splits import sample
 from zoo.hardware import DTYPES, matmul_rate
@@ -62,7 +62,7 @@ def time_training(
         sides[PEER] = _peer(subject, rows, rows_per_step, peer_source)
     if subject.cut:
         sides |= {
-            "zoo, compact": own(subject.layers),
+            COMPACT: own(subject.layers),
             f"zoo, {subject.cut} layers": own(subject.cut, **PEERS_LAYOUT),
         }
     say(f"Timing {subject.base.name}: training")
@@ -83,7 +83,7 @@ def time_training(
     flops_a_row = 2 * subject.forward_flops(length, mean(len(row.question.names) + 1 for row in rows))
     for name, result in results.items():
         tokens = sum(reply["tokens"] for reply in replies[name][1:])
-        is_same_layout = name != "zoo, compact"
+        is_same_layout = name != COMPACT
         result["tokens_a_second"] = tokens / sum(seconds[name])
         result["rows_a_second"] = (tokens / length if is_same_layout else rounds * rows_per_step) / sum(
             seconds[name]

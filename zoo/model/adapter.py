@@ -28,6 +28,12 @@ def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or is_transposed(module)
 
 
+def matrix_of(module: nn.Module) -> torch.Tensor:
+    """A linear layer's weight, as outputs by inputs."""
+    weight = module.get_parameter("weight")
+    return weight.T if is_transposed(module) else weight
+
+
 def adapted(
     linear: Callable[[torch.Tensor], torch.Tensor],
     down: torch.Tensor,
@@ -64,8 +70,7 @@ class Adapter:
         for name, (down, up) in self.factors.items():
             if name not in found or not is_linear(found[name]):
                 raise InputError(f"the adapter has weights for {name}, which the base lacks")
-            weight = found[name].get_parameter("weight")
-            if (weight.T if is_transposed(found[name]) else weight).shape != (len(up), down.shape[1]):
+            if matrix_of(found[name]).shape != (len(up), down.shape[1]):
                 raise InputError(f"the adapter's weights for {name} do not fit the base")
         return {name: found[name] for name in self.factors}
 

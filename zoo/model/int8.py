@@ -13,7 +13,8 @@ import torch
 from scipy.linalg import hadamard
 from torch import nn
 
-from zoo.model.linears import matrix_of, take_over, watching
+from zoo.model.adapter import matrix_of
+from zoo.model.linears import take_over, watching
 
 MIXED_CHANNELS = 64
 FEWEST_OUTPUTS = 32

@@ -8,16 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from zoo.model.adapter import is_linear, is_transposed
+from zoo.model.adapter import is_linear, matrix_of
 
 Forward = Callable[[torch.Tensor], torch.Tensor]
 
 FEW_ROWS = 600
-
-
-def matrix_of(module: Any) -> torch.Tensor:
-    """Outputs by inputs."""
-    return module.weight.T if is_transposed(module) else module.weight
 
 
 @contextmanager

@@ -54,8 +54,9 @@ def check_precisions(scorer: Scorer, rows: Sequence[Row]) -> None:
 
 def _fits_in_fp32(spec: Spec, device: Device) -> bool:
     """A checkpoint holds at least two bytes a weight."""
-    stored = sum(path.stat().st_size for path in spec.base.files().weights)
-    return device.dtype != "bf16" or 2 * stored < FP32_MEMORY * device.memory
+    if device.dtype != "bf16":
+        return True
+    return 2 * sum(path.stat().st_size for path in spec.base.files().weights) < FP32_MEMORY * device.memory
 
 
 def agreement(

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from zoo.plugins import Device
+from zoo.plugins.errors import first_line
 from zoo.progress import say
 
 PARTS = ("MLP", "LayerFF", "RMSNorm", "RMSNormGated")
@@ -45,7 +46,7 @@ def compile_parts(layers: nn.Module, gradients: Callable[[], Sequence[torch.Tens
             return True
         cause = "its gradients differ from the plain ones"
     except Exception as error:  # no compiler, or one that fails on this model
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
     for part in parts:
         del part.forward
     say(f"Training without torch.compile: {cause}")
