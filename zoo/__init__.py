@@ -1,7 +1,12 @@
 """Decision models from any base: train them, compare them fairly, and load them by name."""
 
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+# A wheel holds `plugins/` and the other plugin folders inside `zoo/`. In a clone they stand beside it.
+if not Path(__file__).with_name("plugins").is_dir():
+    __path__.append(str(Path(__file__).parents[1]))
 
 from zoo.plugins.errors import CheckError, InputError, WindowError, ZooError
 

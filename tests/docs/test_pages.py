@@ -73,7 +73,7 @@ def test_the_tree_holds_real_files_and_every_folder_of_the_core():
         parts[len(indent) // 2 :] = [name]
         listed.add(ROOT.joinpath(*parts))
     assert [path for path in listed if not path.exists()] == []
-    assert {path.parent for path in ROOT.glob("zoo/*/__init__.py") if not path.parent.is_symlink()} <= listed
+    assert {path.parent for path in ROOT.glob("zoo/*/__init__.py")} <= listed
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.toml")), ids=lambda path: path.name)

@@ -90,7 +90,7 @@ def test_listing_help_and_errors_import_no_torch(arguments):
 
 
 def test_the_core_names_no_family():
-    files = [path for path in (ROOT / "zoo").rglob("*.py") if path.resolve().is_relative_to(ROOT / "zoo")]
+    files = list((ROOT / "zoo").rglob("*.py"))
     families = ("qwen", "gemma", "minicpm", "llama", "smollm", "minilm", "bert", "siglip")
     assert len(files) > 50
     assert [

@@ -1,69 +1,77 @@
-"""A wheel, and a git URL, work outside the checkout."""
+"""A clone with no symbolic links, as Windows makes it, works where it is and installs by each route."""
 
 import json
 import os
 import shutil
 import subprocess
 import sys
+import sysconfig
+import venv
+from pathlib import Path
 
 import pytest
 
 from tests.support import ROOT
 
 PARTS = ["zoo", "plugins", "bases", "vision", "formats", "parts", "registry.toml", "datasets.toml"]
+OWN_PATH = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
 
 def run(*command, **options):
-    return subprocess.run(
-        list(map(str, command)), check=True, capture_output=True, text=True, **options
-    ).stdout
+    environment = {**OWN_PATH, "ZOO_HOME": os.environ.get("ZOO_HOME", "")}
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
-def test_an_installed_copy_is_whole_and_adds_one_top_level_name(tmp_path, route):
-    source, site = tmp_path / "source", tmp_path / "site"
-    source.mkdir()
+@pytest.fixture(scope="module")
+def clone(tmp_path_factory):
+    origin, clone = tmp_path_factory.mktemp("origin"), tmp_path_factory.mktemp("clone")
     for name in (*PARTS, "pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         if (ROOT / name).is_dir():
-            shutil.copytree(
-                ROOT / name, source / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__")
-            )
+            shutil.copytree(ROOT / name, origin / name, True, shutil.ignore_patterns("__pycache__"))
         else:
-            shutil.copy(ROOT / name, source)
-    if route == "wheel":
-        run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", cwd=source)
-        (target,) = (source / "dist").glob("*.whl")
-    else:
-        for arguments in (
-            ["init"],
-            ["add", "."],
-            ["-c", "user.name=t", "-c", "user.email=t@example.com", "commit", "-m", "t"],
-        ):
-            run("git", *arguments, cwd=source)
-        target = f"git+{source.as_uri()}"
-    run(
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--no-deps",
-        "--no-index",
-        "--no-build-isolation",
-        "--target",
-        site,
-        target,
-    )
-    shutil.rmtree(source)
+            shutil.copy(ROOT / name, origin)
+    author = ["-c", "user.name=t", "-c", "user.email=t@example.com"]
+    for arguments in (["init"], ["add", "."], [*author, "commit", "-m", "t"]):
+        run("git", *arguments, cwd=origin)
+    run("git", "clone", "-c", "core.symlinks=false", origin, clone)
+    return clone
 
-    assert {path.name for path in site.iterdir() if not path.name.endswith("-info")} == {"bin", "zoo"}
-    environment = {**os.environ, "PYTHONPATH": str(site)}
-    shown = json.loads(
-        run(sys.executable, site / "bin" / "zoo", "show", "qwen3.5-2b", "--json", env=environment)
-    )
-    assert (shown["file"], shown["order_free"]) == (str(site / "zoo" / "registry.toml"), False)
-    plugins = json.loads(
-        run(sys.executable, site / "bin" / "zoo", "plugin", "list", "--json", env=environment)
-    )
+
+class Environment:
+    """A new virtual environment. It borrows this one's libraries, and so needs no download."""
+
+    def __init__(self, folder):
+        venv.create(folder)
+        paths = sysconfig.get_paths("venv", {"base": folder, "platbase": folder})
+        self.site, self.scripts = Path(paths["purelib"]), Path(paths["scripts"])
+        (self.site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+
+    def install(self, *target):
+        offline = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed", "--no-compile"]
+        run(self.scripts / "python", "-m", "pip", "install", *offline, *target)
+
+    def zoo(self, *arguments):
+        return run(self.scripts / "zoo", *arguments)
+
+
+@pytest.mark.parametrize("route", ["folder", "git", "editable"])
+def test_an_installed_copy_is_whole_and_adds_one_top_level_name(tmp_path, clone, route):
+    new = Environment(tmp_path / "venv")
+    new.install(*{"folder": [clone], "git": [f"git+{clone.as_uri()}"], "editable": ["-e", clone]}[route])
+
+    assert {path.name for path in new.site.iterdir() if path.suffix not in (".pth", ".dist-info")} == {"zoo"}
+    shown = json.loads(new.zoo("show", "qwen3.5-2b", "--json"))
+    source = clone if route == "editable" else new.site / "zoo"
+    assert (Path(shown["file"]), shown["order_free"]) == (source / "registry.toml", False)
+    plugins = json.loads(new.zoo("plugin", "list", "--json"))
     assert {"gemma", "graft", "strands"} <= {name for name, facts in plugins.items() if not facts["error"]}
-    run(sys.executable, site / "bin" / "zoo", "plugin", "new", "mine", env=environment)
+    new.zoo("plugin", "new", "mine")
     assert "zoo_load" in (tmp_path / "zoo-mine" / "zoo_mine" / "__init__.py").read_text()
+
+
+def test_a_clone_imports_its_own_files_with_no_install(clone):
+    program = "import zoo.bases.qwen as qwen, zoo; print(qwen.__file__); print(zoo.show('quick')['file'])"
+    found = run(sys.executable, "-c", program, cwd=clone).splitlines()
+    assert list(map(Path, found)) == [clone / "bases" / "qwen.py", clone / "registry.toml"]

@@ -3,10 +3,10 @@
 import os
 import tomllib
 from dataclasses import dataclass, field
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+import zoo.plugins
 from zoo.files import check_format, home
 from zoo.plugins.errors import InputError, unknown
 from zoo.plugins.manager import plugins, working_plugins
@@ -95,7 +95,7 @@ def user_registry() -> Path:
 
 def read_registry(extra: Path | None = None) -> Registry:
     """Read all the layers, later over earlier, with `extra` last."""
-    paths = [Path(str(files("zoo") / name)) for name in ("registry.toml", "datasets.toml")]
+    paths = [Path(zoo.plugins.__file__).parents[1] / name for name in ("registry.toml", "datasets.toml")]
     paths += [Path(path) for found in working_plugins("registry") if (path := found.ask("registry"))]
     registry = Registry(installed=frozenset(paths))
     users = [path for path in (user_registry(), Path("registry.toml").absolute()) if path.is_file()]
