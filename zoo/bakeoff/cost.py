@@ -332,7 +332,10 @@ class ArmCost:
         tokens = max(token_budget(self.device), self.lengths.longest)
         attended = min(self.lengths.longest, max(config.shape.window or 0, self.lengths.attended))
         masks = 4 * tokens * attended
-        answering = ACTIVATION_MARGIN * tokens * activation_bytes(self._features, 4) / config.layers + masks
+        # A text's windows are answered a pass at a time, though they are trained on together.
+        window = (self._reads_state_alone and config.first_settings.window) or tokens
+        at_once = min(tokens, max(token_budget(self.device), window))
+        answering = ACTIVATION_MARGIN * at_once * activation_bytes(self._features, 4) / config.layers + masks
         kept = 0 if self.is_frozen else activation_bytes(self._features, size if self._is_adapter else 4)
         training = ACTIVATION_MARGIN * tokens * kept + BYTES_A_TRAINED_PARAMETER * self._trained_parameters
         drawn = max(self._draws(stage.settings, train)[0].rows for stage in config.stages)
