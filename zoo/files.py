@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from shutil import copymode, rmtree
-from typing import Any
+from typing import Any, BinaryIO
 
 from platformdirs import user_data_path
 
@@ -57,6 +57,17 @@ def home_alone() -> Iterator[bool]:
     finally:
         release_home()
         home()
+
+
+def take_standard_input() -> BinaryIO:
+    """Standard input, for a thread to wait on. The rest of the process finds it empty from now on.
+
+    On Windows, a library that looks at standard input as it loads, as numpy does, would wait behind that thread.
+    """
+    taken = os.fdopen(os.dup(sys.stdin.fileno()), "rb")
+    with Path(os.devnull).open("rb") as nothing:
+        os.dup2(nothing.fileno(), sys.stdin.fileno())
+    return taken
 
 
 def is_file(path: Path) -> bool:
@@ -128,6 +139,8 @@ def atomic_write(path: Path) -> Iterator[Path]:
         flush(temporary, deep=True)
         if path.is_file() and path.stat().st_mode != temporary.stat().st_mode:
             copymode(path, temporary)
+        if temporary.is_dir() and path.is_dir():
+            path.rmdir()  # Windows renames nothing over a folder, even an empty one
         temporary.replace(path)
         flush(path.parent)
     finally:

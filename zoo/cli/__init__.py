@@ -1,5 +1,6 @@
 """The `zoo` command: a thin skin. Commands import what they need when they run, so help stays quick."""
 
+import io
 import os
 import sys
 from collections.abc import Iterator
@@ -54,6 +55,10 @@ def _naming_a_full_disk() -> Iterator[None]:
 
 def main() -> None:
     use_standard_error()
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # redirected on Windows, it has an encoding that lacks most letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with _naming_a_full_disk():
             app(prog_name="zoo")

@@ -44,7 +44,7 @@ def decide(
     """Score a table, or answer JSON Lines requests, in order. A bad row or request gets an `error`."""
     from zoo.data.content import open_binary, open_output
     from zoo.data.datasets import columns_given
-    from zoo.files import refuse_overwrite
+    from zoo.files import refuse_overwrite, take_standard_input
 
     refuse_overwrite(out, file, columns["questions"])
     named = columns_given(**columns)
@@ -54,8 +54,8 @@ def decide(
     with ExitStack() as stack:
         if file and not file.is_dir():
             source, name = stack.enter_context(open_binary(file)), str(file)
-        elif not file:  # a reader of its own, since a thread may still be waiting on it when Python exits
-            source, name = open(sys.stdin.fileno(), "rb", closefd=False), "standard input"  # noqa: SIM115
+        elif not file:
+            source, name = take_standard_input(), "standard input"
         from zoo import load
         from zoo.inference.streaming import answer_lines, as_lines
         from zoo.inference.tables import decide_file, is_table

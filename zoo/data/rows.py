@@ -2,12 +2,11 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from zoo.data.content import check_content, read_json_lines, write_json_lines
@@ -153,7 +152,15 @@ class Row:
 
 def relative(path: Path, folder: Path) -> str:
     """The way from a folder to a file. Links to folders are followed, as `..` follows them when it is read."""
-    return os.path.relpath(path.parent.resolve() / path.name, folder.resolve())
+    return way_to(path.parent.resolve() / path.name, folder.resolve())
+
+
+def way_to(target: PurePath, start: PurePath) -> str:
+    """One absolute path from another, with the slashes that any system reads. On another drive it stays absolute."""
+    for steps, above in enumerate((start, *start.parents)):
+        if target.is_relative_to(above):
+            return "/".join([".."] * steps + list(target.relative_to(above).parts))
+    return target.as_posix()
 
 
 def rows_digest(rows: Iterable[Row]) -> str:

@@ -31,7 +31,7 @@ class Worker:
             if not (process := self._started()):
                 break
             assert process.stdin and process.stdout
-            with suppress(EOFError, OSError, pickle.UnpicklingError):
+            with suppress(EOFError, OSError, ValueError, pickle.UnpicklingError):  # `stop` closes the pipe
                 pickle.dump((pickled.task, pickled.splits), process.stdin)
                 process.stdin.flush()
                 return pickle.load(process.stdout)
@@ -59,14 +59,15 @@ class Worker:
     def stop(self) -> None:
         with self._lock:
             self.is_closed = True
-            if self.process:
-                self.process.terminate()
+            if self.process and self.process.stdin:
+                with suppress(OSError):
+                    self.process.stdin.close()  # on Windows, `terminate` would give it no time to save
 
     def reap(self) -> None:
         with self._lock:
             process, self.process = self.process, None
         if process:
-            with suppress(BrokenPipeError), process:
+            with suppress(OSError), process:
                 pass
 
 

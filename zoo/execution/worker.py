@@ -9,9 +9,11 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, BinaryIO
 
+from zoo.files import take_standard_input
+
 
 def _listen(source: BinaryIO, tasks: SimpleQueue[Any]) -> None:
-    """The input also ends if the parent is killed, so no worker is left holding a device."""
+    """The end of the input is the word to save and stop. It also ends if the parent is killed."""
     with suppress(EOFError, pickle.UnpicklingError):
         while True:
             tasks.put(pickle.load(source))
@@ -22,7 +24,7 @@ def _listen(source: BinaryIO, tasks: SimpleQueue[Any]) -> None:
 def main(device: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to all, and the parent passes it on
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the training loop puts it off; nothing else needs to
-    source, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    source, replies = take_standard_input(), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     tasks: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=_listen, args=(source, tasks), daemon=True).start()

@@ -3,6 +3,7 @@
 import math
 import signal
 import socket
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -108,7 +109,8 @@ def _draining_server(service: "Service") -> "uvicorn.Server":
 def _bind(host: str, port: int) -> socket.socket:
     # asyncio turns off Nagle's delay only on sockets that name their protocol.
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    # A restart must not wait for old connections. On Windows it never does, and this option would take a used port.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, sys.platform != "win32")
     try:
         listener.bind((host, port))
     except OSError as error:
