@@ -88,8 +88,8 @@ class SlotHead(_Normed):
         )
 
     def forward(self, queries: torch.Tensor, options: torch.Tensor, owner: torch.Tensor) -> torch.Tensor:
-        counts = owner.bincount()
-        place = torch.arange(len(owner), device=owner.device) - (counts.cumsum(0) - counts)[owner]
+        firsts = (owner < torch.arange(queries.shape[0], device=owner.device)[:, None]).sum(1)
+        place = torch.arange(owner.shape[0], device=owner.device) - firsts[owner]
         return self.proj(self.normed(queries))[owner, place]
 
 

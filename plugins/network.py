@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,11 +11,9 @@ from torch import nn
 
 from zoo.plugins.batch import Batch, Ints, Tree
 from zoo.plugins.head import Head
-from zoo.plugins.layout import Prompt, Span, by_budget
+from zoo.plugins.layout import Prompt, by_budget
+from zoo.plugins.reading import ABSENT, Places, Reading, Wanted, span_bounds
 from zoo.plugins.torso import Torso
-
-ABSENT = -1e9
-"""The logit of an option that a question does not have."""
 
 
 class StateEncoder(Protocol):
@@ -33,23 +31,6 @@ class StateCache(Protocol):
     def get(self, key: bytes) -> torch.Tensor | None: ...
 
     def update(self, sums: Mapping[bytes, torch.Tensor]) -> None: ...
-
-
-@dataclass
-class _Wanted:
-    """A tree, and the spans that are read in it."""
-
-    tree: Tree
-    is_recurring: bool
-    spans: dict[tuple[int, int], int]
-    """The row of each, in the table of all sums."""
-
-    @property
-    def key(self) -> bytes:
-        tree = self.tree
-        parts = [array.tobytes() for array in (tree.ids, tree.positions, tree.branch, tree.leaf)]
-        parts += [features.values.float().numpy().tobytes() for _, features in tree.images]
-        return b"".join([repr([len(tree), *self.spans]).encode(), *parts])
 
 
 class Network(nn.Module):
@@ -75,23 +56,18 @@ class Network(nn.Module):
         reads, tensor = [read for prompt in prompts for read in prompt.reads], self.torso.tensor
         if self.heads[0].reads_tokens:
             return self.heads[0].temper(self._score_tokens(prompts), reads)[..., None]
-        counts = np.array([read.count for read in reads])
-        is_stored = np.array([read.classes is not None for read in reads])
-        present = np.arange(counts.max()) < counts[:, None]
-        scored, stored = (
-            tensor(np.stack((present & rows[:, None]).nonzero())) for rows in (~is_stored, is_stored)
-        )
-        classes = [read.classes for read in reads if read.classes is not None]
+        places = Places(reads)
+        scored, stored = (tensor(np.stack(indices)) for indices in (places.scored, places.stored))
         queries, options = (states.chunk(len(self.heads), dim=1) for states in self.states(prompts))
         logits = []
         with torch.autocast(self.torso.device.type, enabled=False):
             for number, head in enumerate(self.heads):
-                padded = queries[number].new_full(present.shape, ABSENT)
-                if not is_stored.all():
+                padded = queries[number].new_full(places.shape, ABSENT)
+                if len(scored[0]):
                     padded[scored[0], scored[1]] = head(queries[number], options[number], scored[0])
-                if classes:
+                if len(stored[0]):
                     every = head.score_classes(queries[number])
-                    padded[stored[0], stored[1]] = every[stored[0], tensor(np.concatenate(classes))]
+                    padded[stored[0], stored[1]] = every[stored[0], tensor(places.classes)]
                 logits.append(head.temper(padded, reads))
         return torch.stack(logits, dim=-1)
 
@@ -113,29 +89,14 @@ class Network(nn.Module):
 
         With `depths`, the states of each stand side by side in the width.
         """
-        wanted: dict[int, _Wanted] = {}
-        lengths: list[int] = []
+        reading, tensor = Reading(prompts), self.torso.tensor
+        sums = self._sums(reading.wanted)
+        queries = sums.new_zeros(len(reading.reads), sums.shape[1])
+        queries = queries.index_add(0, tensor(reading.query_owners), sums[tensor(reading.query_rows)])
+        options = sums[tensor(reading.options)] / tensor(reading.sizes[reading.options])[:, None]
+        return queries / tensor(reading.query_sizes)[:, None], options
 
-        def row_of(prompt: Prompt, span: Span) -> int:
-            tree = prompt.trees[span.tree]
-            if id(tree) not in wanted:
-                wanted[id(tree)] = _Wanted(tree, span.tree >= len(prompt.trees) - prompt.recurring, {})
-            row = wanted[id(tree)].spans.setdefault(span[:2], len(lengths))
-            if row == len(lengths):
-                lengths.append(span.stop - span.start)
-            return row
-
-        reads = [(prompt, read) for prompt in prompts for read in prompt.reads]
-        pieces = [(n, row_of(prompt, span)) for n, (prompt, read) in enumerate(reads) for span in read.query]
-        option_rows = [row_of(prompt, span) for prompt, read in reads for span in read.options]
-        tensor, sizes = self.torso.tensor, np.array(lengths, np.float32)
-        sums, (owners, rows) = self._sums(list(wanted.values())), np.array(pieces).T
-        queries = sums.new_zeros(len(reads), sums.shape[1]).index_add(0, tensor(owners), sums[tensor(rows)])
-        query_sizes = np.bincount(owners, sizes[rows]).astype(np.float32)
-        options = np.array(option_rows, np.int64)
-        return queries / tensor(query_sizes)[:, None], sums[tensor(options)] / tensor(sizes[options])[:, None]
-
-    def _sums(self, wanted: list[_Wanted]) -> torch.Tensor:
+    def _sums(self, wanted: list[Wanted]) -> torch.Tensor:
         """The summed states [spans, width] of every wanted span, by its row."""
         cache, found, done, missing = self.cache, [], [], []
         for item in wanted:
@@ -155,10 +116,9 @@ class Network(nn.Module):
         order = np.argsort([row for item in done for row in item.spans.values()])
         return torch.cat(found)[self.torso.tensor(order)]
 
-    def _encode(self, items: list[_Wanted]) -> torch.Tensor:
+    def _encode(self, items: list[Wanted]) -> torch.Tensor:
         batch, tensor = self.batch([item.tree for item in items]), self.torso.tensor
-        offsets = np.repeat(batch.bounds[:-1], [len(item.spans) for item in items])
-        spans = np.array([span for item in items for span in item.spans]) + offsets[:, None]
+        spans = span_bounds(items, batch.bounds)
         lengths = spans[:, 1] - spans[:, 0]
         span_of_token = np.repeat(np.arange(len(spans)), lengths)
         tokens = np.arange(lengths.sum()) + (spans[:, 1] - lengths.cumsum())[span_of_token]

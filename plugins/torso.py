@@ -151,7 +151,7 @@ class Torso:
     def tensor(self, array: np.ndarray) -> torch.Tensor:
         import torch
 
-        return torch.from_numpy(array).to(self.device)
+        return torch.as_tensor(array, device=self.device)
 
     def embed(self, batch: Batch) -> torch.Tensor:
         """Return the token embeddings, [tokens, width], with each image's values at its tokens."""

@@ -1,7 +1,6 @@
-"""Caches of a torso's summed states: recent options in memory, and a frozen torso's states on disk."""
+"""A frozen torso's summed states, stored on disk."""
 
 import hashlib
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -12,27 +11,7 @@ from zoo.plugins.network import Network
 from zoo.registry.bases import Pinned
 from zoo.store import Artifact, RowCache
 
-RECENT_TREES = 4096
 TREES_A_WRITE = 2048
-
-
-class RecentStates:
-    """The states of the recurring trees, such as options, that were used last."""
-
-    keeps_all = False
-
-    def __init__(self) -> None:
-        self._sums: OrderedDict[bytes, torch.Tensor] = OrderedDict()
-
-    def get(self, key: bytes) -> torch.Tensor | None:
-        if key in self._sums:
-            self._sums.move_to_end(key)
-        return self._sums.get(key)
-
-    def update(self, sums: Mapping[bytes, torch.Tensor]) -> None:
-        self._sums.update(sums)
-        while len(self._sums) > RECENT_TREES:
-            self._sums.popitem(last=False)
 
 
 class StoredStates:
