@@ -95,6 +95,32 @@ class Plan:
         self.recurrence: Any = None
         """Recurrent layers keep here what they work out from the batch."""
 
+    def attend(
+        self,
+        module: torch.nn.Module,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        scaling: float | None,
+        window: int | None,
+    ) -> torch.Tensor:
+        """Run one layer's attention. The inputs are [1, heads, tokens, size]; the output is [1, tokens, heads, size]."""
+        spans = self.spans(window, value.dtype)
+        query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+        if padding := self.padding:
+            query = query.index_select(0, padding.queries)
+            key, value = key.index_select(0, padding.keys), value.index_select(0, padding.keys)
+        queries = iter(_split(query, [block.queries for span in spans for block in span]))
+        outputs = [
+            _attend(module, next(queries), keys, values, block, scaling, self.causal)
+            for span, keys, values in zip(
+                spans, _split(key, self.span_sizes), _split(value, self.span_sizes), strict=True
+            )
+            for block in span
+        ]
+        output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        return (output.index_select(0, padding.outputs) if padding else output)[None]
+
     def spans(self, window: int | None, dtype: torch.dtype) -> list[list[Block]]:
         """Return each span's blocks, which are built once for all the layers that have this window."""
         if not self._spans:
@@ -186,23 +212,9 @@ def tree_attention(
     unsupported = UNSUPPORTED if plan.bias else (*UNSUPPORTED, "position_bias")
     if any(extra.get(name) is not None for name in unsupported):
         raise NotImplementedError("this kind of attention cannot be packed")
-    spans = plan.spans(sliding_window, value.dtype)
     if query.dtype != value.dtype:  # under autocast, rotary positions widen queries and keys
         query, key = query.to(value.dtype), key.to(value.dtype)
-    query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))  # [tokens, heads, size]
-    if padding := plan.padding:
-        query = query.index_select(0, padding.queries)
-        key, value = key.index_select(0, padding.keys), value.index_select(0, padding.keys)
-    queries = iter(_split(query, [block.queries for span in spans for block in span]))
-    outputs = [
-        _attend(module, next(queries), keys, values, block, scaling, plan.causal)
-        for span, keys, values in zip(
-            spans, _split(key, plan.span_sizes), _split(value, plan.span_sizes), strict=True
-        )
-        for block in span
-    ]
-    output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-    return (output.index_select(0, padding.outputs) if padding else output)[None], None
+    return plan.attend(module, query, key, value, scaling, sliding_window), None
 
 
 def _split(values: torch.Tensor, sizes: list[int]) -> tuple[torch.Tensor, ...]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -92,15 +93,27 @@ class Batch:
         A token sees those whose positions differ from its own by less than `window`.
         """
         rows, columns = queries[..., :, None], keys[..., None, :]
-        seen = self.tree[rows] == self.tree[columns]
-        if (self.branch != 1).any():
-            seen &= (self.branch[columns] == 0) | (self.branch[rows] == self.branch[columns])
-        if (leaf := self.leaf[columns]).max() > 0:
-            seen &= (leaf <= 0) | (self.leaf[rows] == leaf) | (self.leaf[rows] == SEES_ALL_LEAVES)
-        if causal:
-            seen &= columns <= rows
-        if window:
-            seen &= self.positions[columns] > self.positions[rows] - window
-        if window and not causal:
-            seen &= self.positions[columns] < self.positions[rows] + window
-        return seen
+        branch = self.branch if (self.branch != 1).any() else None
+        leaf = self.leaf if self.leaf[keys].max() > 0 else None
+        return sees(self.tree, branch, leaf, self.positions, rows, columns, causal, window or None)
+
+
+def sees(
+    tree: Any, branch: Any, leaf: Any, positions: Any, rows: Any, columns: Any, causal: bool, window: Any
+) -> Any:
+    """Return whether the tokens `rows` attend to the tokens `columns`, in numpy or in torch.
+
+    The first four arguments are a batch's arrays. `branch`, `leaf` and `window` may be None, to hide nothing.
+    """
+    seen = tree[rows] == tree[columns]
+    if branch is not None:
+        seen = seen & ((branch[columns] == 0) | (branch[rows] == branch[columns]))
+    if leaf is not None:
+        seen = seen & ((leaf[columns] <= 0) | (leaf[rows] == leaf[columns]) | (leaf[rows] == SEES_ALL_LEAVES))
+    if causal:
+        seen = seen & (columns <= rows)
+    if window is not None:
+        seen = seen & (positions[columns] > positions[rows] - window)
+    if window is not None and not causal:
+        seen = seen & (positions[columns] < positions[rows] + window)
+    return seen

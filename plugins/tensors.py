@@ -1,4 +1,4 @@
-"""Named tensors: reading them strictly, checking them, and averaging them."""
+"""Named tensors: reading them strictly, checking them, averaging them, and sending them to a device."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,3 +35,10 @@ def snapshot(module: torch.nn.Module) -> Tensors:
 
 def mean_of(members: Sequence[Tensors]) -> Tensors:
     return {name: torch.stack([member[name] for member in members]).mean(dim=0) for name in members[0]}
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy without waiting. From ordinary memory, a copy to a CUDA device first waits for all its queued work."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
