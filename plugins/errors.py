@@ -5,13 +5,14 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
-from importlib import import_module
+from importlib import import_module, metadata
 from typing import Any
 
 from zoo.plugins.redaction import redacted_text
 
 NO_ROOM = (*map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)), "database or disk is full")
 LONGEST_NAME = 200
+FULL, LITE = "decider-zoo", "decider-zoo-lite"
 
 
 class ZooError(Exception):
@@ -63,14 +64,44 @@ def unknown(what: str, name: str, known: Iterable[str]) -> InputError:
     return InputError(f"unknown {what} {name!r}; {hint}")
 
 
+def distribution() -> str:
+    """Return the name of the installed distribution. Two hold these files, and the lite one has no torch."""
+    return next((name for name in (FULL, LITE) if any(metadata.distributions(name=name))), FULL)
+
+
+def _not_in_lite(purpose: str, module: str | None) -> InputError:
+    return InputError(
+        f"{purpose} needs `{str(module).partition('.')[0]}`, which {LITE} leaves out: it only runs the models "
+        f"that `zoo pack --format onnx` exported. For anything else, install {FULL} in another environment"
+    )
+
+
+@contextmanager
+def explaining_lite(purpose: str) -> Iterator[None]:
+    """In the lite distribution, turn a missing library into an error that says where it is."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if distribution() != LITE:
+            raise
+        if error.name == "PIL":
+            raise _lacks_extra("reading an image", "PIL", "images") from None
+        raise _not_in_lite(purpose, error.name) from None
+
+
+def _lacks_extra(purpose: str, module: str, extra: str) -> InputError:
+    name = distribution()
+    if name == LITE and extra not in metadata.metadata(LITE).get_all("Provides-Extra", []):
+        return _not_in_lite(purpose, module)
+    return InputError(f"{purpose} needs `{module}`; install it with: pip install '{name}[{extra}]'")
+
+
 def require_extra(name: str, purpose: str, extra: str) -> Any:
     """Import a module that one of the project's extras brings."""
     try:
         return import_module(name)
     except ImportError as error:
-        raise InputError(
-            f"{purpose} needs `{error.name or name}`; install it with: pip install 'decider-zoo[{extra}]'"
-        ) from None
+        raise _lacks_extra(purpose, error.name or name, extra) from None
 
 
 def first_line(error: object) -> str:

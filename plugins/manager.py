@@ -8,7 +8,7 @@ import re
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib.metadata import entry_points
@@ -19,7 +19,7 @@ from typing import Any
 
 import pluggy
 
-from zoo.plugins.errors import InputError, unknown
+from zoo.plugins.errors import InputError, explaining_lite, unknown
 from zoo.plugins.hooks import Hooks
 
 DEFAULT = "default"
@@ -93,7 +93,8 @@ class Plugin:
     def ask(self, hook: str, **arguments: Any) -> Any:
         """This plugin's own answer, or None."""
         try:
-            return getattr(self._require()[1].hook, f"zoo_{hook}")(**arguments)
+            with explaining_lite(f"plugin {self.name!r}") if self.origin == BUILT_IN else nullcontext():
+                return getattr(self._require()[1].hook, f"zoo_{hook}")(**arguments)
         except ModuleNotFoundError as error:  # hooks import their libraries when they run
             raise InputError(f"plugin {self.name!r} ({self.origin}) cannot run: {_lacks(error)}") from error
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 if not Path(__file__).with_name("plugins").is_dir():
     __path__.append(str(Path(__file__).parents[1]))
 
-from zoo.plugins.errors import CheckError, InputError, WindowError, ZooError
+from zoo.plugins.errors import CheckError, InputError, WindowError, ZooError, explaining_lite
 
 if TYPE_CHECKING:
     from zoo.api.classifier import Classifier
@@ -112,7 +112,8 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'zoo' has no attribute {name!r}")
-    return getattr(import_module(_MODULES[name]), name)
+    with explaining_lite(f"zoo.{name}"):
+        return getattr(import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:

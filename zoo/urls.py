@@ -4,7 +4,6 @@ import ipaddress
 import logging
 import os
 import re
-import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,6 +15,8 @@ from zoo.plugins.errors import CheckError, InputError, ZooError, first_line, is_
 from zoo.plugins.redaction import redacted_text, shown
 
 if TYPE_CHECKING:
+    import ssl
+
     import httpx
 
 TIMEOUT_SECONDS = 60
@@ -25,7 +26,6 @@ SHORTEST_SECRET = 6
 
 _is_our_request = ContextVar("is_our_request", default=False)
 logging.getLogger("httpx").addFilter(lambda _: not _is_our_request.get())  # it logs each URL whole
-_system_certificates = cache(ssl.create_default_context)
 
 
 class TransferError(CheckError):
@@ -49,6 +49,13 @@ def without_secrets_of(url: str, text: str) -> str:
     for secret in sorted({*secrets, *map(unquote, secrets)}, key=len, reverse=True):
         text = text.replace(secret, "...")
     return redacted_text(text)
+
+
+@cache
+def _system_certificates() -> "ssl.SSLContext":
+    import ssl
+
+    return ssl.create_default_context()
 
 
 @contextmanager

@@ -204,7 +204,7 @@ def test_the_key_and_the_limits_are_described_as_they_are_enforced(folders, monk
 def test_the_description_is_valid_and_lists_every_route(server):
     document = server.http.get("/openapi.json").json()
     openapi_spec_validator.validate(document)
-    routes = {(route.path, *route.methods) for route in server._uvicorn.config.app.routes}
+    routes = {(route.path, *route.methods - {"HEAD"}) for route in server._uvicorn.config.app.routes}
     assert routes == {(path, method.upper()) for path, found in document["paths"].items() for method in found}
     for path, operations in document["paths"].items():
         if "get" in operations:

@@ -23,7 +23,7 @@ from zoo.cli import (
     training,
 )
 from zoo.cli.completion import complete_names
-from zoo.plugins.errors import CheckError, ZooError, first_line, is_out_of_room
+from zoo.plugins.errors import CheckError, ZooError, explaining_lite, first_line, is_out_of_room
 from zoo.progress import logger, use_standard_error
 
 app = typer.Typer(
@@ -60,7 +60,7 @@ def main() -> None:
     ):  # redirected on Windows, it has an encoding that lacks most letters
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with _naming_a_full_disk():
+        with _naming_a_full_disk(), explaining_lite("this"):
             app(prog_name="zoo")
     except ZooError as error:
         logger.error(f"error: {error}")

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 from zoo.data.content import plain_data
 from zoo.data.datasets import columns_given
-from zoo.plugins.errors import InputError, unknown
+from zoo.plugins.errors import InputError, explaining_lite, unknown
 from zoo.registry.datasets import Columns
 
 StrPath: TypeAlias = str | Path
@@ -79,7 +79,8 @@ def public(function: Callable[P, R]) -> Callable[P, R]:
                 raise ArgumentError(f"{function.__name__}: {unknown('argument', name, names)}")
         _check_kinds(dict(zip(names, args, strict=False)) | keywords)
         given = [*map(plain, names, args), *args[len(names) :]]
-        return function(*given, **{name: plain(name, value) for name, value in keywords.items()})
+        with explaining_lite(f"zoo.{function.__name__}"):
+            return function(*given, **{name: plain(name, value) for name, value in keywords.items()})
 
     return call
 

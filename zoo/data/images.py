@@ -1,18 +1,22 @@
 """Reading images as a person would see them."""
 
+from __future__ import annotations
+
 import base64
 import binascii
 import hashlib
 import io
 import math
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
-from PIL import Image, ImageOps
 
 from zoo.files import file_digest, is_file
 from zoo.plugins.errors import InputError
+
+if TYPE_CHECKING:  # an install for text alone has no Pillow
+    from PIL import Image
 
 MAX_IMAGES = 8
 MAX_IMAGE_PIXELS = 64_000_000
@@ -20,7 +24,7 @@ MAX_IMAGE_BYTES = 64 << 20
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "TIFF", "BMP")
 LONGEST_PATH = 1024
 
-Source = Path | bytes | Image.Image
+Source: TypeAlias = "Path | bytes | Image.Image"
 
 
 def decode_base64(text: str) -> bytes:
@@ -34,8 +38,8 @@ def decode_base64(text: str) -> bytes:
 
 def as_source(image: Any, folder: Path = Path()) -> Source:
     """Text is a path if such a file exists, and base64 otherwise. A server must decode text itself."""
-    if isinstance(image, Path | bytes | Image.Image):
-        return image
+    if isinstance(image, Path | bytes) or hasattr(image, "getexif"):
+        return cast("Source", image)
     if not isinstance(image, str):
         raise InputError(
             f"an image must be a path, bytes, base64 or a PIL image; got a {type(image).__name__}"
@@ -52,7 +56,7 @@ def image_digest(source: Source) -> str:
     if isinstance(source, Path):
         _check_file(source)
         return file_digest(source)
-    if isinstance(source, Image.Image):
+    if not isinstance(source, bytes):
         upright = read_image(source)
         source = f"{upright.size}".encode() + upright.tobytes()
     return hashlib.sha256(source).hexdigest()
@@ -67,6 +71,8 @@ def _check_file(path: Path) -> None:
 
 def read_image(source: Source) -> Image.Image:
     """Upright 8-bit RGB, with anything transparent laid on white."""
+    from PIL import Image, ImageOps
+
     name = f"the image {source}" if isinstance(source, Path) else "the image"
     too_large = f"{name} has more than the limit of {MAX_IMAGE_PIXELS:,} pixels"
     if isinstance(source, Path):
@@ -88,6 +94,8 @@ def read_image(source: Source) -> Image.Image:
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
+    from PIL import Image
+
     if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit values, where they must be scaled
         image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
     if image.has_transparency_data:
@@ -97,6 +105,8 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 
 def shrink(image: Image.Image, max_pixels: int | None, max_side: int | None = None) -> Image.Image:
     """Fit the long side, then the area, in one resize. Nothing is enlarged."""
+    from PIL import Image
+
     width, height = image.size
     if max_side and max(image.size) > max_side:
         width, height = (max(1, round(side * max_side / max(image.size))) for side in image.size)

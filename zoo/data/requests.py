@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from zoo.data.assets import Assets
 from zoo.data.content import characters, check_content, plain_data
 from zoo.plugins.errors import InputError, WindowError, error_context, unknown
 from zoo.plugins.questions import Question
@@ -79,8 +80,6 @@ class Request:
 
     def _with_assets(self, raw: Any) -> Self:
         """An asset that only one question names is hidden from the others; one that nothing names, from all."""
-        from zoo.data.assets import Assets  # Pillow and numpy are slow to import
-
         assets = Assets(raw)
 
         def images(shown: list[str | None]) -> tuple[Any, ...]:

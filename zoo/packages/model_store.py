@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import tomlkit
 from filelock import FileLock
 
 from zoo.data.splits import SeenRows
@@ -164,6 +163,8 @@ def _write_entry(name: str, digest: str, description: str, registry: Registry) -
 
     The rest of the user's registry stays as they wrote it.
     """
+    import tomlkit
+
     old = registry.candidates.get(name)
     is_stored = old and Path(old.source).parent == packages_folder().resolve()
     held = (Path(old.source).name if is_stored else old.digest) if old else None

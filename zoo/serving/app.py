@@ -5,8 +5,12 @@ import time
 import uuid
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 
 from zoo.progress import logger
 from zoo.serving.exchanges import Batch, Exchange, OpenAI, Single
@@ -21,10 +25,8 @@ def _json(content: Any, status: int = 200, headers: dict[str, str] | None = None
     return Response(json.dumps(content, separators=(",", ":")), status, headers, "application/json")
 
 
-def create_app(service: Service) -> FastAPI:
-    # The routes read their own bodies, so FastAPI could not describe them; and its pages load scripts from afar.
-    app, metrics = FastAPI(openapi_url=None), service.metrics
-    app.add_exception_handler(Refusal, lambda _, error: _json(*Exchange.refusal(error), error.headers))
+def create_app(service: Service) -> Starlette:
+    metrics = service.metrics
     described = description(service.limits, service.has_key)
 
     async def respond(http: Request, exchange: Exchange) -> Response:
@@ -40,40 +42,41 @@ def create_app(service: Service) -> FastAPI:
             metrics.count_request(item.decider, status, time.perf_counter() - started)
         return response
 
-    @app.post("/v1/systemone")
     async def system_one(http: Request) -> Response:
         return await respond(http, Single())
 
-    @app.post("/v1/systemone/batch")
     async def batch(http: Request) -> Response:
         return await respond(http, Batch())
 
-    @app.post("/v1/decisions")
     async def decisions(http: Request) -> Response:
         return await respond(http, OpenAI())
 
-    @app.get("/v1/models")
     async def models(http: Request) -> Response:
         service.check_key(http)
         return _json(
             {"models": [{"name": name, **model.listing} for name, model in service.pool.served.items()]}
         )
 
-    @app.get("/health")
-    async def health() -> Response:
+    async def health(_: Request) -> Response:
         """Whether every model answers. This route needs no key, so the causes go only to the log."""
         faults = await service.faults()
         for name, cause in faults.items():
             logger.error(f"{name} failed its health check: {cause}")
         return _json({"status": "failing"}, 503) if faults else _json({"status": "ok"})
 
-    @app.get("/metrics")
     async def exposition(http: Request) -> Response:
         service.check_key(http)
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    @app.get("/openapi.json")
-    async def openapi() -> Response:
+    async def openapi(_: Request) -> Response:
         return _json(described)
 
-    return app
+    posts = {"/v1/systemone": system_one, "/v1/systemone/batch": batch, "/v1/decisions": decisions}
+    gets = {"/v1/models": models, "/health": health, "/metrics": exposition, "/openapi.json": openapi}
+    routes = [Route(path, handle, methods=["POST"]) for path, handle in posts.items()]
+    routes += [Route(path, handle) for path, handle in gets.items()]
+    handlers: dict[Any, Any] = {
+        Refusal: lambda _, error: _json(*Exchange.refusal(error), error.headers),
+        HTTPException: lambda _, error: _json({"detail": error.detail}, error.status_code, error.headers),
+    }
+    return Starlette(routes=routes, exception_handlers=handlers)

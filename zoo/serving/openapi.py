@@ -6,6 +6,7 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from zoo.model.answers import Reply
+from zoo.plugins.errors import distribution
 from zoo.plugins.questions import MAX_OPTIONS, Noul
 from zoo.serving.decisions import Decision, DecisionError, DecisionRequest
 from zoo.serving.settings import MAX_BATCH, MB, Limits
@@ -57,7 +58,7 @@ def description(limits: Limits, has_key: bool) -> Schema:
         "openapi": "3.1.0",
         "info": {
             "title": "decider-zoo",
-            "version": version("decider-zoo"),
+            "version": version(distribution()),
             "description": f"A body may be compressed with zstd, and may hold {limits.body_bytes / MB:g} MB. "
             f"A request may hold {limits.text_bytes / MB:g} MB of text and {limits.images} images.",
         },

@@ -44,7 +44,7 @@ class Server:
         runtime: str = "auto",
     ) -> None:
         key = key_for(host, no_key)
-        for name in ("fastapi", "uvicorn", "prometheus_client", "zoo.serving.bodies"):
+        for name in ("starlette", "uvicorn", "prometheus_client", "zoo.serving.bodies"):
             require_extra(name, "serving", "serve")
         self._socket = _bind(host, port)
         try:

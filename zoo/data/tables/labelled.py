@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from zoo.data.content import check_content
+from zoo.data.images import read_image
 from zoo.data.requests import MAX_QUESTIONS
 from zoo.data.rows import Row
 from zoo.data.tables.cells import MISSING, label_key, name_key, number, spelling, text_of
@@ -49,8 +50,6 @@ def image_in(cell: Any, folder: Path) -> Any:
 def image_file(image: Any) -> Path:
     """A row names its images by path, so one that a table holds itself goes to the store of images."""
     if not isinstance(image, Path | bytes):
-        from zoo.data.images import read_image  # Pillow and numpy are slow to import
-
         read_image(image).save(file := io.BytesIO(), "PNG")
         image = file.getvalue()
     return image if isinstance(image, Path) else Path(stored_image(image))
