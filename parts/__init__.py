@@ -1,4 +1,4 @@
-"""The built-in layouts, heads, methods and runtime, as one plugin. Each hook imports its own when it is asked."""
+"""The built-in layouts, heads, methods and runtimes, as one plugin. Each hook imports its own when it is asked."""
 
 from typing import Any
 
@@ -32,6 +32,8 @@ def zoo_methods() -> dict[str, Any]:
 
 @hookimpl
 def zoo_runtimes() -> dict[str, Any]:
+    from zoo.parts.onnx_runtime import OnnxRuntime
+    from zoo.parts.openvino_runtime import OpenVinoRuntime
     from zoo.parts.torch_runtime import TorchRuntime
 
-    return {"torch": TorchRuntime}
+    return {"torch": TorchRuntime, "onnx": OnnxRuntime, "openvino": OpenVinoRuntime}

@@ -11,8 +11,6 @@ from zoo.plugins.linear import matrix_of, watching
 
 Forward = Callable[[torch.Tensor], torch.Tensor]
 
-FEW_ROWS = 600
-
 
 def take_over(module: Any, forward: Forward) -> None:
     """The weight is freed. What stands in has its shape and dtype, and any use of its values gives NaN."""
@@ -52,19 +50,3 @@ def pack(layers: nn.Module, exercise: Callable[[], object]) -> None:
         exercise()
     for module in called:
         take_over(module, _packed(matrix_of(module), module.bias))
-
-
-def halve(layers: nn.Module) -> None:
-    """With few rows, two threads are quicker if each takes half of the weights, and not half of the rows."""
-    for module in layers.modules():
-        if type(module) is nn.Linear and module.out_features % 2 == 0 and module.weight.is_contiguous():
-            vars(module)["forward"] = partial(_by_halves, module)
-
-
-def _by_halves(module: nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
-    rows = inputs.reshape(-1, inputs.shape[-1])
-    if len(rows) >= FEW_ROWS:
-        return nn.functional.linear(inputs, module.weight, module.bias)
-    halves = torch.bmm(rows.expand(2, -1, -1), module.weight.unflatten(0, (2, -1)).mT)
-    output = halves.transpose(0, 1).reshape(*inputs.shape[:-1], -1)
-    return output if module.bias is None else output.add_(module.bias)

@@ -63,15 +63,11 @@ class TorchRuntime(Runtime):
 
     def _arrange_weights(self) -> None:
         """With AVX-512, oneDNN is the quicker library; with AVX2, torch's default is."""
-        import torch
-
         from zoo.parts import linears
 
         layers, dtype = self.network.torso.layers, self.network.model.dtype
         if has_avx512() and linears.can_pack(dtype):
             linears.pack(layers, partial(self._exercise, [Tree.plain([0, 0])]))
-        elif torch.get_num_threads() == 2 and dtype == torch.float32:
-            linears.halve(layers)
 
     def _exercise(self, trees: list[Tree]) -> None:
         batch = Batch(trees)

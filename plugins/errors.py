@@ -38,6 +38,10 @@ class DamageError(InputError):
     """A package, or its base, is not what was stored."""
 
 
+class ExportError(InputError):
+    """A model cannot be written as an ONNX graph."""
+
+
 class CheckError(ZooError):
     """A check failed, or a job could not finish."""
 

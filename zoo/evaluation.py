@@ -62,7 +62,7 @@ def evaluate(
     if predictions:
         refuse_overwrite(predictions, model, questions, *dataset_files(source, registry))
     found = None if is_endpoint(model) else find_model(model, registry)
-    known = found.weights.spec.table if found else None
+    known = found.stored.spec.table if found else None
     splits = read_dataset(source, registry, columns, known)
     rows = [row for row in evaluation_rows(splits) if not row.kl_only]
     if found is None:
@@ -71,11 +71,10 @@ def evaluate(
         key_env = KEY_VARIABLE if os.environ.get(KEY_VARIABLE) else None
         kept, answers = rows, RemoteScorer(Endpoint.parse(str(model), key_env=key_env)).predictions(rows)
     else:
-        from zoo.hardware import choose_device  # a URL is scored without torch
         from zoo.scoring.scorer import Scorer
 
         kept = rows if include_trained else untrained_rows(rows, found, source)
-        answers = Scorer.of(found, choose_device(device, precision), runtime).predictions(kept)
+        answers = Scorer.of(found, found.device(device, precision, runtime), runtime).predictions(kept)
     if predictions:
         write_predictions(Path(predictions), answers)
     is_known = found is not None and found.seen_rows.is_complete

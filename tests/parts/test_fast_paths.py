@@ -194,21 +194,6 @@ def test_packed_weights_give_the_same_answers(trained, monkeypatch, family):
     )
 
 
-@pytest.mark.parametrize("rows", [1, 7, linears.FEW_ROWS])
-@torch.no_grad()
-def test_halved_weights_give_the_same_products(rows):
-    layers, inputs = (
-        torch.nn.Sequential(torch.nn.Linear(6, 10), torch.nn.Linear(10, 5)),
-        torch.randn(1, rows, 6),
-    )
-    expected = layers(inputs)
-    linears.halve(layers)
-    assert ["forward" in vars(layer) for layer in layers] == [True, False]
-    assert error(layers(inputs), expected) < 1e-6
-    layers[0].weight.copy_(layers[0].weight.roll(5, 0))
-    assert error(layers(inputs), expected) > 0.01
-
-
 def test_a_packed_kernel_that_is_wrong_is_not_used(monkeypatch):
     product = linears._packed_product
     monkeypatch.setattr(linears, "_packed_product", lambda weight, _bias, rows: product(weight, None, rows))

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import groupby, islice
 from os import PathLike
@@ -17,16 +20,21 @@ from zoo.chunking import chunks
 from zoo.data.content import parse_json
 from zoo.data.requests import Request
 from zoo.inference import tables
+from zoo.inference.compiling import Compiler
+from zoo.inference.runtimes import TORCH, choose, for_export, start_compiled, weight_count
+from zoo.inference.upgrading import Upgrade
 from zoo.model.answers import Reply, Usage, softmax
 from zoo.model.precision import of_floats, permitted
 from zoo.model.prompts import PromptEncoder
+from zoo.model.samples import Samples
+from zoo.model.stored import StoredModel
 from zoo.model.tokens import Tokens
-from zoo.plugins import CheckError, Device, Torso, WindowError
+from zoo.plugins import CheckError, Device, Torso
 from zoo.plugins.errors import error_context
 from zoo.plugins.layout import OrderedQuestion, Prompt, batches
 from zoo.plugins.manager import part, plugin
 from zoo.plugins.questions import DECIMALS, Answer, Floats, Question, TooManyOptions
-from zoo.plugins.runtime import Runnable, Runtime
+from zoo.plugins.runtime import Runtime
 from zoo.progress import warn_once
 
 if TYPE_CHECKING:
@@ -35,8 +43,7 @@ if TYPE_CHECKING:
     from zoo.model.weights import Weights
 
 Prepared = tuple[Request, list[Prompt]]
-SAMPLE_TOKENS = 400
-DEFAULT_RUNTIME = "torch"
+ROW_CHARACTERS = 100
 SMALL_BASE_SHARE = 0.05
 """Of the device's memory."""
 
@@ -49,7 +56,7 @@ class Decider:
 
     def __init__(
         self,
-        weights: Weights,
+        weights: Weights | StoredModel,
         device: Device,
         name: str = "unnamed",
         cache: TorsoCache | None = None,
@@ -68,22 +75,50 @@ class Decider:
         self.prompt_encoder = PromptEncoder(
             self.spec.prompt, (cache.tokens if cache else Tokens)(weights.tokenizer_json), known=known
         )
-        cache = cache if cache and self._gains_by_sharing() else None
-        load = partial(weights.network, of_floats(self.device), cache, cuts)
-        build = part("runtime", DEFAULT_RUNTIME if runtime == "auto" else runtime)
-        self.runtime: Runtime = build(Runnable(name, load, self._sample, cache is not None), self.device)
-        if self.device.dtype == "int8" and self.runtime.network:
+        samples = partial(Samples, self.prompt_encoder, list(self.questions.values()))
+        self._compiler = Compiler(weights, name, digest, samples)
+        self._upgrade: Upgrade | None = None
+        cache = cache if cache and not self._compiler.is_export and self._gains_by_sharing() else None
+        self.runtime_name: str = runtime
+        """The runtime that it answers with now. Under `auto`, that can become a quicker one between two calls."""
+        if runtime == "auto":
+            self._choose_runtime(may_compile=cache is None)
+        if self._compiler.is_export or part("runtime", self.runtime_name).runs_exports:
+            self.runtime = start_compiled(self._compiler, self.runtime_name, self.device, device.is_automatic)
+            self.device = self.runtime.device
+        else:
+            self.runtime = self._start_torch_module(cache, cuts)
+        network = self.runtime.network
+        self.image_encoder = self.prompt_encoder.image_encoder = network and network.image_encoder
+        self._most_options = network.heads[0].most_options if network else self.runtime.most_options
+
+    def _choose_runtime(self, may_compile: bool) -> None:
+        compiler, device = self._compiler, self.device
+        self.runtime_name = for_export(device) if compiler.is_export else TORCH
+        if compiler.stored and may_compile and not compiler.is_export:
+            self.runtime_name, wanted = choose(*compiler.stored, device)
+            self._upgrade = Upgrade(compiler, wanted, device) if wanted else None
+
+    def _start_torch_module(self, cache: TorsoCache | None, cuts: Sequence[Weights]) -> Runtime:
+        load = partial(self._weights.network, of_floats(self.device), cache, cuts)
+        model = replace(self._compiler.runnable(self.device), network=load, shares_weights=cache is not None)
+        runtime: Runtime = part("runtime", self.runtime_name)(model, self.device)
+        if self.device.dtype == "int8" and runtime.network:
             from zoo.hardware import free_memory
 
             free_memory()  # of the weights that were replaced
-        network = self.runtime.network
-        self.image_encoder = self.prompt_encoder.image_encoder = network and network.image_encoder
-        self._most_options = network and network.heads[0].most_options
-        if network and device.is_gpu:
-            advice = plugin(self.spec.base.plugin).call(
-                "training", base=network.torso.base, device=self.device
-            )
-            warn_once(advice.notice)
+        if runtime.network and self.device.is_gpu:
+            base = runtime.network.torso.base
+            warn_once(plugin(self.spec.base.plugin).call("training", base=base, device=self.device).notice)
+        return runtime
+
+    def begin_job(self, characters: int = 0) -> None:
+        """Call this between jobs, with the size of the next if it is known. Here alone may `auto` change runtime."""
+        if (upgrade := self._upgrade) and upgrade.advance(weight_count(self.spec) * characters / 2):
+            with self._lock:
+                if upgrade.ready:
+                    self.runtime, self.runtime_name = upgrade.ready, upgrade.runtime
+                self._upgrade = None
 
     @classmethod
     def of_cuts(cls, cuts: Sequence[Weights], device: Device) -> Decider:
@@ -110,24 +145,14 @@ class Decider:
             if table and (values := table.values(name))
         }
 
-    def _sample(self) -> list[Prompt]:
-        """Prompts of generated text, so that no training row need travel with a package."""
-        from zoo.data import starter
-
-        prompts: list[Prompt] = []
-        for row in starter.generate()["train"]:
-            with suppress(WindowError, TooManyOptions):
-                prompts += self.prompt_encoder.prompts(row.state, [OrderedQuestion(row.question)])
-            if sum(map(len, prompts)) > SAMPLE_TOKENS:
-                break
-        return prompts
-
     def __repr__(self) -> str:
         return f"<Decider {self.name} on {self.spec.base.name}, {self.device.name}, {self.device.dtype}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         device, runtime = self._asked_for
-        return Decider, (self._weights, device, self.name, None, runtime, (), self.digest)
+        model = self._weights  # its tensors travel, since the package's folder may not
+        model = model.weights if isinstance(model, StoredModel) and not model.is_export else model
+        return Decider, (model, device, self.name, None, runtime, (), self.digest)
 
     def decide(self, state: Any, questions: Mapping[str, Any] | None = None, images: Any = None) -> Reply:
         """Answer questions about one state.
@@ -137,6 +162,7 @@ class Decider:
             questions: Questions by name. By default, those that the model was trained on.
             images: Paths, bytes or Pillow images, for a model that can see.
         """
+        self.begin_job()
         return self.reply([self.prepare({"state": state, "questions": questions, "images": images})])[0]
 
     @overload
@@ -150,6 +176,7 @@ class Decider:
             requests: Dicts with `state` and optionally `questions` and `images`, or their JSON text. A bad one
                 raises an error that gives its index. One that is not in a list gets one reply, not in a list.
         """
+        self.begin_job(_characters(requests) if isinstance(requests, list) else 0)
         if isinstance(requests, Mapping | str):
             return self.reply([self.prepare(requests)])[0]
         replies: list[Reply] = []
@@ -185,6 +212,7 @@ class Decider:
             sheet, encoding: The sheet of a workbook, and the encoding of a text file.
             out: A file to write as well. From a path to `out`, rows are streamed, and the path of `out` is returned.
         """
+        self.begin_job(_characters(data))
         return tables.decide_table(
             self, data, text=text, image=image, questions=questions, sheet=sheet, encoding=encoding, out=out
         )
@@ -247,7 +275,10 @@ class Decider:
         found: list[list[Floats]] = [[] for _ in prompts]
         for indices in batches(prompts, self.runtime.pass_tokens):
             with self._lock:
+                started = time.perf_counter()
                 padded = self.runtime.logits([prompts[index] for index in indices])
+                if self._upgrade:
+                    self._upgrade.busy_seconds += time.perf_counter() - started
             if not np.isfinite(padded).all():
                 raise CheckError(
                     f"{self.name} gave NaN or infinity in {self.device.dtype} on {self.device.name}"
@@ -262,13 +293,20 @@ class Decider:
     @contextmanager
     def storing(self, images: Iterable[Path]) -> Iterator[None]:
         """While labelled rows are scored, store these images' features, and a frozen torso's states."""
-        from zoo.model.states import storing_states
-
         network, spec, paths = self.runtime.network, self.spec, list(images)
         with ExitStack() as stack:
             if self.image_encoder and paths:
                 stack.enter_context(self.image_encoder.storing(paths))
             if network and part("method", spec.method).is_frozen:
+                from zoo.model.states import storing_states
+
                 inputs = {"final_norm": spec.final_norm, "dtype": self.device.dtype}
                 stack.enter_context(storing_states(network, spec.base, **inputs))
             yield
+
+
+def _characters(data: Any) -> int:
+    """About how much text a file or some rows hold, or 0 if that cannot be told without reading them."""
+    if isinstance(data, str | PathLike):
+        return os.path.getsize(data) if os.path.isfile(data) else 0  # noqa: PTH113, PTH202 (it may be no path)
+    return ROW_CHARACTERS * len(data) if isinstance(data, Sized) else 0

@@ -12,7 +12,7 @@ from zoo.files import write_json
 from zoo.hardware import token_budget
 from zoo.model.cache import TorsoCache
 from zoo.model.images import ImageEncoder
-from zoo.model.spec import MANIFEST, Agreement, Spec, read_spec
+from zoo.model.spec import MANIFEST, TOKENIZER, Agreement, Spec, read_spec
 from zoo.model.torsos import load_torso
 from zoo.plugins import CheckError, Device
 from zoo.plugins.head import Head
@@ -22,7 +22,7 @@ from zoo.plugins.network import Network
 from zoo.plugins.reading import RecentStates
 from zoo.plugins.tensors import Tensors, check_fit, read_tensors
 
-HEAD, TOKENIZER, PROJECTOR = "pointer.safetensors", "tokenizer.json", "projector.safetensors"
+HEAD, PROJECTOR = "pointer.safetensors", "projector.safetensors"
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,10 @@ def repacked(model: Package, scratch: Path, with_base: bool, license: str | None
         Probes.of(model.weights).write(folder)
     made = Package(model.name, folder, write_files(folder, weights, record))
     if outside:
-        replay_probes(folder, made.decider(precision=made.exact_precision()), may_be_empty=True)
+        replay_probes(
+            folder,
+            made.decider(precision=made.exact_precision(), runtime=made.own_runtime),
+            may_be_empty=True,
+        )
     record_seen(made.digest, model.seen_rows)
     return made

@@ -28,6 +28,7 @@ def model_card(spec: Spec, record: dict[str, Any]) -> str:
         ["Revision", origin["revision"] or f"SHA-256 {spec.base.sha256}"],
         ["Images", f"yes, through {spec.vision.name}" if spec.vision else "no"],
         ["Method", "none: the base answers untrained" if spec.untrained else spec.method],
+        *([["ONNX export of", record["exported_from"]]] if "exported_from" in record else []),
         ["Layers kept", spec.layers],
         ["Layout", spec.prompt.layout + (", order-free" if spec.prompt.order_free else "")],
         ["Context window", spec.prompt.window],

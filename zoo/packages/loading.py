@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from zoo.data.splits import SeenRows
 from zoo.files import file_digest
 from zoo.model.spec import MANIFEST, read_spec
+from zoo.model.stored import StoredModel
 from zoo.packages.archive import unpack
 from zoo.packages.download import download
 from zoo.packages.foreign import converted, from_base, is_bare_base
@@ -37,11 +38,15 @@ from zoo.urls import is_url, shown
 if TYPE_CHECKING:
     from zoo.inference.decider import Decider
     from zoo.model.weights import Weights
+    from zoo.plugins import Device
 
 PARTS = (
     RECORD,
     "probes.json",
     "tokenizer.json",
+    "graph.json",
+    "[!.]*.onnx",
+    "[!.]*.onnx.data",
     "adapter/adapter_config.json",
     "[!.]*.safetensors",
     "[!.]*/[!.]*.safetensors",
@@ -64,10 +69,17 @@ class Package:
         return reference(self.name, self.digest)
 
     @cached_property
-    def weights(self) -> Weights:
-        from zoo.model.weights import Weights
+    def stored(self) -> StoredModel:
+        return StoredModel(self.name, self.folder)
 
-        return Weights.read(self.folder)
+    @property
+    def weights(self) -> Weights:
+        return self.stored.weights
+
+    @property
+    def own_runtime(self) -> str:
+        """The runtime that reads the package's own files, and nothing that was compiled from them."""
+        return "auto" if self.stored.is_export else "torch"
 
     @property
     def record(self) -> dict[str, Any]:
@@ -86,27 +98,33 @@ class Package:
 
     def exact_precision(self, device: str | None = None) -> str:
         """The precision in which its probes are best replayed: fp32, unless the model is too large for it."""
+        if self.stored.is_export:
+            return "fp32"
         from zoo.hardware import choose_device
         from zoo.model.precision import most_exact
 
         return most_exact(self.weights.spec, choose_device(device)).dtype
 
     def warn_if_uncalibrated(self) -> None:
-        if (spec := read_spec(self.folder)).is_uncalibrated:
+        if (spec := self.stored.spec).is_uncalibrated:
             warn_once(
                 f"{self.name} is untrained and uncalibrated: it answers by {WAYS[spec.prompt.layout]}, and flags "
                 "every answer for review. `zoo calibrate` gives it temperatures and thresholds."
             )
 
+    def device(self, name: str | None = None, precision: str = "auto", runtime: str = "auto") -> Device:
+        """The device to load the model on. torch is imported only if the model will run in it."""
+        from zoo.inference.runtimes import answering_device
+
+        return answering_device(self.stored, self.digest, name, precision, runtime)
+
     def decider(self, device: str | None = None, precision: str = "auto", runtime: str = "auto") -> Decider:
         """Load the model, ready to answer."""
-        from zoo.hardware import choose_device
         from zoo.inference.decider import Decider
 
         self.warn_if_uncalibrated()
-        return Decider(
-            self.weights, choose_device(device, precision), self.name, runtime=runtime, digest=self.digest
-        )
+        chosen = self.device(device, precision, runtime)
+        return Decider(self.stored, chosen, self.name, runtime=runtime, digest=self.digest)
 
 
 def find_model(model: str | Path, registry: Registry | None = None) -> Package:
@@ -138,14 +156,15 @@ def find_model(model: str | Path, registry: Registry | None = None) -> Package:
         )
     readable = {path for pattern in PARTS for path in folder.glob(pattern)}
     digest = check_sums(folder, [MANIFEST, *sorted(path.relative_to(folder).as_posix() for path in readable)])
-    read_spec(folder)  # a newer format is refused as such, whatever files it has
+    package = Package(name, folder, digest)
+    package.stored.spec  # noqa: B018 (a newer format is refused as such, whatever files it has)
     if not (folder / RECORD).is_file():
         raise DamageError(f"{folder / RECORD} is missing from the package")
     if entry.digest and not digest.startswith(entry.digest):
         raise InputError(
             f"{folder} does not hold the model that the registry names {name!r}: its digest differs"
         )
-    return Package(name, folder, digest)
+    return package
 
 
 def _name_of(source: str) -> str:
@@ -209,6 +228,6 @@ def load(
             of those ways, answers with no training.
         device: `cpu`, `cuda`, `cuda:1` and so on. By default, a GPU if there is one.
         precision: `auto`, `fp32`, `bf16` or `int8`.
-        runtime: What runs the model: `auto`, `torch`, or one that a plugin gives.
+        runtime: What runs the model: `auto`, `torch`, `onnx`, `openvino`, or one that a plugin gives.
     """
     return find_model(model).decider(device, precision, runtime)

@@ -3,18 +3,19 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from zoo.data.rows import Row
 from zoo.files import write_json
-from zoo.hardware import choose_device
 from zoo.inference.decider import Decider
 from zoo.model.precision import most_exact
-from zoo.model.weights import Weights
 from zoo.plugins import CheckError, Device, InputError
 from zoo.plugins.questions import DECIMALS, Question
+
+if TYPE_CHECKING:
+    from zoo.model.weights import Weights
 
 PROBES = "probes.json"
 TOLERANCE = {"fp32": 0.002, "bf16": 0.08, "int8": 0.08}
@@ -45,8 +46,10 @@ class Probes(NamedTuple):
     """As a reply shows them or, for a yes/no question, for both outcomes. None stands for a refusal."""
 
     @classmethod
-    def of(cls, weights: Weights, device: Device | None = None) -> "Probes":
+    def of(cls, weights: "Weights", device: Device | None = None) -> "Probes":
         """Load the model in fp32, if that fits, and ask it."""
+        from zoo.hardware import choose_device
+
         return cls.asking(Decider(weights, most_exact(weights.spec, device or choose_device())))
 
     @classmethod

@@ -20,7 +20,7 @@ from zoo.registry.fields import ref_kind
 from zoo.results import AddResult, PackResult, PushResult, VerifyResult
 from zoo.urls import is_http, is_url, shown
 
-NATIVE_FORMAT = "zoo"
+NATIVE_FORMAT, ONNX_FORMAT = "zoo", "onnx"
 
 
 def _outside(model: Package) -> list[str]:
@@ -30,7 +30,7 @@ def _outside(model: Package) -> list[str]:
 
 
 def _to_send(model: Package, scratch: Path, with_base: bool, license: str | None) -> Package:
-    if with_base or license:
+    if (with_base and not model.stored.is_export) or license:
         from zoo.packages.bundling import repacked
 
         model = repacked(model, scratch, with_base, license)
@@ -56,12 +56,14 @@ def pack(
         model: A registry name, a package, a URL or a Hub id.
         out: An archive if it ends in `.tar`, and else a folder.
         with_base: Whether to include the base's kept layers and any tower, so that it loads offline.
-        format: `zoo`, or the name of a format plugin.
+        format: `zoo`; `onnx`, which answers without torch; or the name of a format plugin.
         license: The licence for the model card, such as `apache-2.0`.
     """
-    out, other = Path(out), None if format == NATIVE_FORMAT else writer(format)
+    out, other = Path(out), None if format in (NATIVE_FORMAT, ONNX_FORMAT) else writer(format)
     if other and (with_base or license):
-        raise InputError(f"--with-base and --license apply only to the {NATIVE_FORMAT} format")
+        raise InputError(
+            f"--with-base and --license apply only to the formats {NATIVE_FORMAT} and {ONNX_FORMAT}"
+        )
     check_unused(out)
     found = find_model(model)
     with scratch_folder() as scratch:
@@ -78,6 +80,11 @@ def pack(
             for note in [*notes, *([f"The checkpoint names the folder {base}."] * base.is_absolute())]:
                 logger.info(note)
             export(scratch, out, visible_files(scratch))
+        elif format == ONNX_FORMAT:
+            from zoo.packages.exporting import exported
+
+            found = exported(found, scratch, license)
+            export(found.folder, out)
         else:
             found = _to_send(found, scratch, with_base, license)
             export(found.folder, out)
@@ -100,7 +107,7 @@ def add(source: StrPath, name: str | None = None, *, replace: bool = False) -> A
     name = name or found.name
     replace = replace or (not is_path and name == source)  # the name is this model's already
     check_name_is_free(name, registry, replace, found.digest)
-    spec = found.weights.spec
+    spec = found.stored.spec if found.stored.is_export else found.weights.spec
     missing = [path for path in _outside(found) if not Path(path).is_dir()]
     for path in missing:
         logger.warning(
@@ -178,7 +185,9 @@ def verify(model: StrPath, *, device: str | None = None, precision: str = "auto"
 
     try:
         found = find_model(model)
-        decider = found.decider(device, found.exact_precision(device) if precision == "auto" else precision)
+        decider = found.decider(
+            device, found.exact_precision(device) if precision == "auto" else precision, found.own_runtime
+        )
         return cast(VerifyResult, {"candidate": found.reference, **replay_probes(found.folder, decider)})
     except DamageError as error:
         raise CheckError(str(error)) from None

@@ -7,7 +7,7 @@ from typing import Any
 
 from zoo.data.splits import SeenRows
 from zoo.files import write_json
-from zoo.model.spec import MANIFEST, moved
+from zoo.model.spec import MANIFEST, Spec, moved
 from zoo.model.weights import Weights
 from zoo.packages.card import model_card
 from zoo.packages.model_store import RECORD, record_seen, scratch_folder, store_package
@@ -33,6 +33,12 @@ def write_files(folder: Path, weights: Weights, record: dict[str, Any]) -> str:
             inside[files.source] = f"./{part}"
     spec = weights.spec.with_files(lambda files: moved(files, inside.get(files.source, files.source)))
     replace(weights, spec=spec).save(folder)
+    return seal(folder, spec, record)
+
+
+def seal(folder: Path, spec: Spec, record: dict[str, Any]) -> str:
+    """Write a package's settings, record, card and sums, and return its digest."""
+    write_json(folder / MANIFEST, spec.model_dump(mode="json"))
     write_json(folder / RECORD, record)
     (folder / "README.md").write_text(model_card(spec, record), encoding="utf-8")
     return write_sums(folder)

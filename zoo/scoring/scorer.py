@@ -1,10 +1,12 @@
 """A model's logits on labelled rows, computed once and stored."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -16,7 +18,7 @@ from zoo.inference.decider import Decider, Prepared
 from zoo.model.answers import softmax
 from zoo.model.precision import permitted
 from zoo.model.spec import Spec
-from zoo.model.weights import Weights
+from zoo.model.stored import StoredModel
 from zoo.packages.loading import Package
 from zoo.plugins import Device, InputError, WindowError
 from zoo.plugins.errors import error_context
@@ -27,6 +29,9 @@ from zoo.plugins.questions import Floats, TooManyOptions
 from zoo.progress import progress
 from zoo.scoring.predictions import Prediction, predictions_for
 from zoo.store import Artifact
+
+if TYPE_CHECKING:
+    from zoo.model.weights import Weights
 
 QUESTIONS_A_REQUEST = 64
 LOGITS = "logits.npz"
@@ -41,7 +46,9 @@ class Scorer:
     `key` names the tensors. Temperatures play no part in logits, so fitting them needs no new scorer.
     """
 
-    def __init__(self, weights: Weights, key: str, device: Device, name: str, runtime: str = "auto") -> None:
+    def __init__(
+        self, weights: Weights | StoredModel, key: str, device: Device, name: str, runtime: str = "auto"
+    ) -> None:
         self._weights, self.key, self.name, self.runtime = weights, key, name, runtime
         self.asked_device = device
         self.device = permitted(weights.spec, device, name)
@@ -49,12 +56,20 @@ class Scorer:
 
     @classmethod
     def of(cls, package: Package, device: Device, runtime: str = "auto") -> Self:
-        """A package's scorer, in the precision that `zoo.load` would choose on that device."""
-        return cls(package.weights, package.digest, device, package.name, runtime)
+        """A package's scorer, in the precision that `zoo.load` would choose on that device.
+
+        Here `auto` is torch, unless it is an export: stored logits must not follow what happens to be compiled.
+        """
+        if runtime == "auto" and not package.stored.is_export:
+            return cls(package.weights, package.digest, device, package.name)
+        decider = Decider(package.stored, device, package.name, runtime=runtime, digest=package.digest)
+        scorer = cls(package.stored, package.digest, decider.device, package.name, decider.runtime_name)
+        scorer._loaded[decider.device.dtype] = decider
+        return scorer
 
     @property
     def weights(self) -> Weights:
-        return self._weights
+        return self._weights.weights if isinstance(self._weights, StoredModel) else self._weights
 
     @property
     def decider(self) -> Decider:
@@ -64,16 +79,15 @@ class Scorer:
         """Only one precision is in memory at a time."""
         if dtype not in self._loaded:
             self.release()
-            weights = self.weights if dtype == self.device.dtype else self.weights.on_trial()
-            self._loaded[dtype] = Decider(
-                weights, replace(self.device, dtype=dtype), self.name, runtime=self.runtime
-            )
+            weights = self._weights if dtype == self.device.dtype else self.weights.on_trial()
+            device = replace(self.device, dtype=dtype)
+            self._loaded[dtype] = Decider(weights, device, self.name, runtime=self.runtime)
         return self._loaded[dtype]
 
     @cached_property
     def _identity(self) -> dict[str, Any]:
         """All that logits depend on, besides the rows and the precision."""
-        spec = self.weights.spec
+        spec = self._weights.spec
         parts = {"method": spec.method, "layout": spec.prompt.layout, "head": spec.head.kind}
         parts |= {} if self.runtime == "auto" else {"runtime": self.runtime}
         return {
@@ -126,7 +140,7 @@ class Scorer:
         dtype = permitted(spec, self.asked_device, self.name).dtype if spec else self.device.dtype
 
         def probabilities(asked: Sequence[Row], title: str) -> list[list[float] | None]:
-            return calibrated(spec or self.weights.spec, asked, self.logits(asked, title, dtype), dtype)
+            return calibrated(spec or self._weights.spec, asked, self.logits(asked, title, dtype), dtype)
 
         blind_rows = [replace(row, images=()) if row.images else None for row in rows]
         distinct = {row.key: row for row in blind_rows if row}

@@ -1,0 +1,52 @@
+"""The runtime `onnx`: a model's graph in ONNX Runtime, which is imported when it is used."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from zoo.plugins import Device
+from zoo.plugins.cpu import cpu_features, thread_count
+from zoo.plugins.errors import require_extra
+from zoo.plugins.graph import MODEL, Arrays, GraphRuntime
+from zoo.plugins.runtime import Runnable
+
+
+def open_session(graph: Path | bytes, threads: int | None = None) -> Any:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it is read once, when the library starts
+    library = require_extra("onnxruntime", "Running an ONNX graph", "onnx")
+    library.disable_telemetry_events()  # for the builds that report through Windows
+    options = library.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads or thread_count(), 3
+    options.enable_mem_pattern = False  # it would keep a plan for every shape
+    return library.InferenceSession(graph, options, ["CPUExecutionProvider"])
+
+
+class OnnxRuntime(GraphRuntime):
+    """ONNX Runtime, on a CPU. In fp32 it runs the export as it is."""
+
+    libraries = ("onnxruntime",)
+    preference = {"fp32": 2, "int8": 2}
+
+    def __init__(self, model: Runnable, device: Device) -> None:
+        super().__init__(model, device)
+        self.session = self.open()
+
+    def open(self) -> Any:
+        return open_session(
+            (self.model.export() if self.device.dtype == "fp32" else self.model.compiled) / MODEL
+        )
+
+    @classmethod
+    def compile(cls, model: Runnable, device: Device) -> None:
+        if device.dtype == "int8":
+            require_extra("onnx_ir", "Preparing a graph for int8", "onnx")
+            from zoo.parts import graph_int8, rounding
+
+            scheme = rounding.WIDE if "AVX512VNNI" in cpu_features() else rounding.NARROW
+            graph_int8.save(
+                graph_int8.quantised(model, device, scheme, graph_int8.integer_products),
+                model.compiled / MODEL,
+            )
+
+    def run(self, inputs: Arrays) -> Any:
+        return self.session.run(None, inputs)

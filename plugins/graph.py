@@ -1,0 +1,196 @@
+"""An exported model's ONNX graph, and the base class of the runtimes that run one. No torch is imported.
+
+The graph takes trees laid end to end, as a torso does. Its inputs:
+
+    ids, positions  [tokens]
+    queries         [blocks, trees, queries]  Attention runs block by block. These tokens attend, padded by repeating,
+    keys            [trees, keys]             to these: all the blocks' keys, one block after another,
+    blocks          [blocks + 1]              which start at these columns,
+    mask            [trees, queries, keys]    wherever this is true.
+    offsets         [trees, queries, keys]    Each key's position less its query's, if the torso has a position bias.
+    places          [tokens]                  Where each token stands in the flattened `queries`.
+    paths           [paths, length]           For a recurrent torso, or one that cannot pack: each question behind its
+    path_mask       [paths, length]           state, which of those tokens are not padding,
+    path_places     [tokens]                  and where each token stands in the flattened `paths`.
+    pooling         [spans, tokens]           The weight of each token in the mean of each span.
+    known           [known, width]            More spans' means, from earlier calls.
+    reads           [reads, spans + known]    The weight of each span in each question's query.
+    options, owners [options]                 The span of each option that is read, and its question.
+
+Layers with a sliding window of N tokens have their own `keys_N`, `blocks_N` and `mask_N`. The outputs are `means`
+[spans, width], `option_logits` [options] and, if the head has class vectors, `class_logits` [reads, classes].
+"""
+
+from __future__ import annotations
+
+import json
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from zoo.plugins.batch import Batch, Ints
+from zoo.plugins.hooks import Device
+from zoo.plugins.layout import Prompt, by_budget
+from zoo.plugins.questions import Floats
+from zoo.plugins.reading import ABSENT, Places, Reading, RecentStates, Wanted, span_bounds
+from zoo.plugins.runtime import Runnable, Runtime
+
+MODEL, DESCRIPTION = "model.onnx", "graph.json"
+SHORT, BLOCK = 256, 128
+"""A tree of more than `SHORT` tokens runs alone, about `BLOCK` queries at a time."""
+Arrays = dict[str, Any]
+_ONE = np.zeros(1, np.int64)
+
+
+@dataclass(frozen=True)
+class Graph:
+    """What `graph.json` says of the graph beside it: all that is needed to feed it."""
+
+    width: int
+    causal: bool
+    windows: Sequence[int | None]
+    """The sliding windows of its attention layers, with None for full attention. Empty if it cannot pack."""
+    has_bias: bool = False
+    has_paths: bool = False
+    most_options: int | None = None
+    longest_whole: int = SHORT
+    """A tree of up to this many tokens is one block."""
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        return cls(**json.loads((folder / DESCRIPTION).read_bytes()))
+
+    def write(self, folder: Path) -> None:
+        (folder / DESCRIPTION).write_text(json.dumps(asdict(self), indent=2) + "\n", encoding="utf-8")
+
+    def torso_inputs(self, batch: Batch) -> Arrays:
+        """The inputs from `ids` to `path_places`, for trees of one `padded_size`."""
+        inputs: Arrays = {"ids": batch.ids, "positions": batch.positions}
+        if self.windows:
+            inputs |= self._attention_inputs(batch)
+        if self.has_paths:
+            paths = [np.concatenate([trunk, branch]) for trunk, some in batch.parts() for branch in some]
+            size = padded_size(max(map(len, paths)))
+            tokens = np.stack([np.pad(path, (0, size - len(path)), mode="edge") for path in paths])
+            inputs["paths"], inputs["path_places"] = tokens, np.unique(tokens, return_index=True)[1]
+            inputs["path_mask"] = np.arange(size) < np.array([len(path) for path in paths])[:, None]
+        return inputs
+
+    def _attention_inputs(self, batch: Batch) -> Arrays:
+        starts, stops = batch.bounds[:-1, None], batch.bounds[1:, None]
+        size = padded_size(len(batch.trees[0]))
+        slots = starts + np.arange(size)
+        rows, real = np.minimum(slots, stops - 1), slots < stops
+        queries = rows[None] if size <= self.longest_whole else rows.reshape(-(-size // BLOCK), 1, -1)
+        inputs: Arrays = {"queries": queries, "places": real.ravel().nonzero()[0]}
+        for window in self.windows:
+            if len(queries) == 1:
+                keys, blocks = rows, np.array([0, size])
+                mask = batch.visible(rows, rows, self.causal, window) & real[:, None]
+            else:
+                tokens = np.arange(len(batch))
+                pairs = [_needed(batch.visible(part, tokens[None], self.causal, window)) for part in queries]
+                keys, mask = (np.concatenate(parts, axis=-1) for parts in zip(*pairs, strict=True))
+                blocks = np.cumsum([0, *(needed.size for needed, _ in pairs)])
+            suffix = suffix_of(window)
+            inputs |= {f"keys{suffix}": keys, f"blocks{suffix}": blocks, f"mask{suffix}": mask}
+        if self.has_bias:
+            of_keys = batch.positions[queries].transpose(1, 2, 0).repeat(np.diff(inputs["blocks"]), axis=2)
+            inputs["offsets"] = batch.positions[inputs["keys"]][:, None] - of_keys
+        return inputs
+
+    def inputs(self, items: Sequence[Wanted]) -> Arrays:
+        """All the inputs for these trees. The head gets one idle question, until its inputs are replaced."""
+        batch = Batch([item.tree for item in items])
+        spans = span_bounds(items, batch.bounds)
+        pooling = np.zeros((len(spans), len(batch)), np.float32)
+        for weights, (start, stop) in zip(pooling, spans.tolist(), strict=True):
+            weights[start:stop] = 1 / (stop - start)
+        head = {"known": np.zeros((1, self.width), np.float32), "options": _ONE, "owners": _ONE}
+        head["reads"] = np.zeros((1, len(spans) + 1), np.float32)
+        return {**self.torso_inputs(batch), "pooling": pooling, **head}
+
+
+def suffix_of(window: int | None) -> str:
+    return f"_{window}" if window else ""
+
+
+def padded_size(tokens: int) -> int:
+    """The queries that a tree has in attention. They follow from its own length, so no other tree moves its bits."""
+    step = 16 if tokens <= SHORT // 2 else 32 if tokens <= SHORT else -(-tokens // BLOCK)
+    return tokens + -tokens % step
+
+
+def _needed(seen: Any) -> tuple[Ints, Any]:
+    """Of a mask [1, queries, tokens]: the tokens [1, keys] that any query sees, and their columns."""
+    keys = seen[0].any(axis=0).nonzero()[0]
+    return keys[None], seen[..., keys[0] : keys[-1] + 1] if keys[-1] - keys[0] < len(keys) else seen[
+        ..., keys
+    ]
+
+
+class GraphRuntime(Runtime):
+    """A runtime for a model's ONNX graph. A subclass loads `model.export()`, and gives `run`."""
+
+    runs_exports = True
+
+    def __init__(self, model: Runnable, device: Device) -> None:
+        super().__init__(model, device)
+        self.graph, self._recent = Graph.read(model.export()), RecentStates()
+        self.most_options = self.graph.most_options
+
+    @abstractmethod
+    def run(self, inputs: Arrays) -> Sequence[Floats]:
+        """Run the graph once, and return its outputs in order."""
+
+    def logits(self, prompts: Sequence[Prompt]) -> Floats:
+        reading = Reading(prompts)
+        places = Places(reading.reads)
+        done: list[Wanted] = []
+        known, missing = [], []
+        for item in reading.wanted:
+            if item.is_recurring and (means := self._recent.get(item.key)) is not None:
+                done.append(item)
+                known.append(means)
+            else:
+                missing.append(item)
+        *earlier, last = self._groups(missing)
+        for group in earlier:
+            known.append(self._run(group, self.graph.inputs(group))[0])
+            done += group
+        inputs = self.graph.inputs(last)
+        column = np.argsort([row for item in (*last, *done) for row in item.spans.values()])
+        inputs["known"] = np.concatenate([*known, inputs["known"]])
+        inputs["reads"] = weights = np.zeros((len(reading.reads), len(column) + 1), np.float32)
+        shares = reading.sizes[reading.query_rows] / reading.query_sizes[reading.query_owners]
+        np.add.at(weights, (reading.query_owners, column[reading.query_rows]), shares)
+        if len(reading.options):
+            inputs["options"], inputs["owners"] = column[reading.options], places.scored[0]
+        outputs = self._run(last, inputs)
+        logits = np.full(places.shape, ABSENT, np.float32)
+        if len(reading.options):
+            logits[places.scored] = outputs[1]
+        if len(places.classes):
+            logits[places.stored] = outputs[2][places.stored[0], places.classes]
+        return logits
+
+    def _groups(self, items: Sequence[Wanted]) -> Iterator[list[Wanted]]:
+        """The trees that can share a call: short ones of one padded size."""
+        by_size: dict[int, list[Wanted]] = {}
+        for item in items:
+            by_size.setdefault(padded_size(len(item.tree)), []).append(item)
+        for size, alike in by_size.items():
+            shares = size <= SHORT and not (self.graph.has_paths and self.graph.causal)
+            yield from by_budget(((item, len(item.tree)) for item in alike), self.pass_tokens * shares)
+
+    def _run(self, items: Sequence[Wanted], inputs: Arrays) -> Sequence[Floats]:
+        outputs = self.run(inputs)
+        if any(item.is_recurring for item in items):
+            parts = np.split(outputs[0], np.cumsum([len(item.spans) for item in items[:-1]], dtype=int))
+            pairs = zip(items, parts, strict=True)
+            self._recent.update({item.key: means.copy() for item, means in pairs if item.is_recurring})
+        return outputs

@@ -1,0 +1,1 @@
+"""Turning a model's torch module into an ONNX graph."""

@@ -1,0 +1,169 @@
+"""Exporting a model and compiling it for a runtime, once: the results are checked, and kept on disk."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from zoo.model.answers import softmax
+from zoo.model.samples import Samples
+from zoo.model.spec import Agreement
+from zoo.model.stored import StoredModel
+from zoo.plugins import Device
+from zoo.plugins.cpu import cpu_features
+from zoo.plugins.errors import ExportError, distribution, require_extra
+from zoo.plugins.layout import batches
+from zoo.plugins.manager import part, part_fingerprints
+from zoo.plugins.runtime import Runnable, Runtime
+from zoo.progress import logger
+from zoo.store import Artifact
+
+if TYPE_CHECKING:
+    from zoo.model.weights import Weights
+
+REFERENCE = "onnx"
+"""The runtime whose answers in fp32 are checked against torch's, and that the others are checked against."""
+CHECK, REFUSAL = "check.json", "refusal.txt"
+REVISION = 1
+"""Raise this when a change alters the graphs that are written or compiled."""
+
+
+@cache
+def installed(library: str) -> str | None:
+    """A distribution's version, or None."""
+    try:
+        return version(library)
+    except PackageNotFoundError:
+        return None
+
+
+def export_step(model: StoredModel, digest: str) -> Artifact:
+    tools = {name: installed(name) for name in (distribution(), "torch", "transformers")}
+    parts = part_fingerprints(method=model.spec.method, head=model.spec.head.kind)
+    return Artifact.of("exports", model=digest, revision=REVISION, tools=tools, parts=parts)
+
+
+def compiled_step(model: StoredModel, digest: str, runtime: str, device: Device) -> Artifact:
+    return Artifact.of(
+        "compiled",
+        graph=[digest, REVISION] if model.is_export else export_step(model, digest).key,
+        runtime=[
+            runtime,
+            part_fingerprints(runtime=runtime),
+            *map(installed, part("runtime", runtime).libraries),
+        ],
+        dtype=device.dtype,
+        cpu=cpu_features(),
+    )
+
+
+def read_check(folder: Path) -> Agreement:
+    return Agreement.model_validate_json((folder / CHECK).read_bytes())
+
+
+class Compiler:
+    """One model's graph and compiled forms. Those of a model that has no package last as long as this does."""
+
+    def __init__(
+        self, model: Weights | StoredModel, name: str, digest: str | None, samples: Callable[[], Samples]
+    ) -> None:
+        self.model, self.name, self.samples = model, name, cache(samples)
+        self.stored = (model, digest) if isinstance(model, StoredModel) and digest else None
+        self.is_export = isinstance(model, StoredModel) and model.is_export
+
+    def runnable(self, device: Device) -> Runnable:
+        load = partial(self.model.network, device)
+        return Runnable(self.name, load, lambda: self.samples().for_calibration(), lambda: self.export)
+
+    def _kept(self, step: Artifact | None, build: Callable[[Path], None]) -> Path:
+        if step:
+            step.run(build)
+            return step.folder
+        folder = Path(tempfile.mkdtemp(prefix="zoo-"))
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        build(folder)
+        return folder
+
+    @cached_property
+    def export(self) -> Path:
+        """The folder of the graph. A refusal is kept as well, so that `auto` does not try again."""
+        if isinstance(self.model, StoredModel) and self.is_export:
+            return self.model.folder
+
+        def build(folder: Path) -> None:
+            try:
+                self.write_graph(folder)
+            except ExportError as error:
+                shutil.rmtree(folder)
+                folder.mkdir()
+                (folder / REFUSAL).write_text(str(error), encoding="utf-8")
+
+        folder = self._kept(self.stored and export_step(*self.stored), build)
+        if (folder / REFUSAL).is_file():
+            raise ExportError(
+                f"{self.name} has no ONNX graph: {(folder / REFUSAL).read_text(encoding='utf-8')}"
+            )
+        return folder
+
+    def write_graph(self, folder: Path) -> None:
+        if isinstance(self.model, StoredModel):
+            self.model.weights  # noqa: B018 (it says what a lite install lacks)
+        for library in ("onnxscript", "onnx_ir"):
+            require_extra(library, "Exporting to ONNX", "onnx")
+        from zoo.export.writing import check_graph, write_graph
+        from zoo.hardware import choose_device
+
+        logger.info(f"Exporting {self.name} to ONNX, once")
+        device = choose_device("cpu", "fp32")
+        network = self.model.network(device)
+        write_graph(network, folder)
+        runtime = cache(
+            lambda: part("runtime", REFERENCE)(replace(self.runnable(device), export=lambda: folder), device)
+        )
+        check_graph(network, lambda prompts: runtime().logits(prompts), self.samples().of_every_shape())
+
+    def compiled(self, runtime: str, device: Device) -> tuple[Runnable, Agreement | None]:
+        """The model as a runtime of exports takes it, and how that runtime's answers compare with fp32's."""
+        runnable = self.runnable(device)
+        if self.is_export and (runtime, device.dtype) == (REFERENCE, "fp32"):
+            return runnable, None
+
+        def build(folder: Path) -> None:
+            self.export  # noqa: B018 (a refusal comes before the notice)
+            logger.info(f"Compiling {self.name} for {runtime} in {device.dtype}, once")
+            kind, inside = part("runtime", runtime), replace(runnable, compiled=folder)
+            kind.compile(inside, device)
+            check = self._check(kind(inside, device), device)
+            (folder / CHECK).write_text(check.model_dump_json(), encoding="utf-8")
+
+        folder = self._kept(self.stored and compiled_step(*self.stored, runtime, device), build)
+        return replace(runnable, compiled=folder), read_check(folder)
+
+    def _check(self, runtime: Runtime, device: Device) -> Agreement:
+        spec, asked, exact = self.model.spec, self.samples().for_precision(), replace(device, dtype="fp32")
+        reference = part("runtime", REFERENCE)(self.runnable(exact), exact)
+        differences, changed = [], 0
+        for indices in batches([prompt for prompt, _ in asked], runtime.pass_tokens):
+            prompts = [asked[index][0] for index in indices]
+            questions = [question for index in indices for question in asked[index][1]]
+            for question, *pair in zip(
+                questions, reference.logits(prompts), runtime.logits(prompts), strict=True
+            ):
+                right, found = (
+                    softmax(logits[: len(question.names)], spec.temperature(question.type, False, dtype))
+                    for logits, dtype in zip(pair, ("fp32", device.dtype), strict=True)
+                )
+                differences.append(np.abs(right - found).max())
+                changed += int(right.argmax() != found.argmax())
+        if not differences or not np.isfinite(differences).all():
+            return Agreement(rows=len(differences), changed=len(differences))
+        return Agreement(rows=len(differences), changed=changed, largest_difference=float(max(differences)))
