@@ -44,12 +44,23 @@ class GemmaTorso(Torso):
 
     def inputs(self, batch: Batch) -> dict[str, torch.Tensor]:
         """Per-layer embeddings are looked up by id; an image's tokens take the padding token's."""
-        config, ids = self.model.config, batch.ids.copy()
+        import numpy as np
+
+        from zoo.plugins import gpu_plan
+        from zoo.plugins.tensors import to_device
+
+        config, ids = self.model.config, batch.ids
         if batch.images:
+            ids = ids.copy()
             ids[batch.image_tokens] = config.pad_token_id
         inputs = {"inputs_embeds": self.embed(batch), "position_ids": self.tensor(batch.positions)}
         if config.hidden_size_per_layer_input:
-            rows = self.look_up(ids).to(self.device, self.model.dtype).view(len(ids), len(self.layers), -1)
+            if self.device.type in gpu_plan.DEVICES:  # the table is on the host: send each of its rows once
+                distinct, places = np.unique(ids, return_inverse=True)
+                rows = to_device(self.look_up(distinct), self.device).index_select(0, self.tensor(places))
+            else:
+                rows = self.look_up(ids)
+            rows = rows.to(self.device, self.model.dtype).unflatten(1, (len(self.layers), -1))
             inputs["per_layer_inputs"] = rows * self.model.embed_tokens_per_layer.embed_scale.to(rows.dtype)
         return inputs
 
@@ -58,24 +69,25 @@ class GemmaTorso(Torso):
         import numpy as np
         from transformers.models.gemma4.modeling_gemma4 import KVSharingDict
 
-        from zoo.plugins.attention import Plan
-        from zoo.plugins.batch import Batch
+        from zoo.plugins import encoding, gpu_plan
 
         model, config = self.model, self.model.config
         if self.taps or not config.num_kv_shared_layers or not config.hidden_size_per_layer_input:
             return super().encode(batch, positions)
         # oneDNN rounds a product of one row differently from all others, so a lone position runs twice.
-        wanted = np.resize(positions, max(2, len(positions)))
-        batch = Batch([*batch.trees] * 2) if len(batch) == 1 and not batch.images else batch
+        count = max(2, len(positions))
+        count = self.pass_sizes(count, "positions") if self.device.type in gpu_plan.DEVICES else count
+        wanted = np.pad(positions, (0, count - len(positions)), mode="edge")
+        batch = encoding.filled(self, batch)
+        plan = self.plan(batch)
         inputs = {name: tensor[None] for name, tensor in self.inputs(batch).items()}
         states, position_ids = inputs["inputs_embeds"], inputs["position_ids"]
         per_layer = model.project_per_layer_inputs(states, inputs["per_layer_inputs"])
         shared, first_late = KVSharingDict(None), config.num_hidden_layers - config.num_kv_shared_layers
         for layers, queries in ((range(first_late), None), (range(first_late, len(model.layers)), wanted)):
             if queries is not None:
-                keep = self.tensor(queries)
+                keep, plan = self.tensor(queries), plan.at(queries)
                 states, per_layer, position_ids = states[:, keep], per_layer[:, keep], position_ids[:, keep]
-            plan = Plan(batch, True, self.device, queries)
             rotary = {kind: model.rotary_emb(states, position_ids, kind) for kind in set(config.layer_types)}
             for index in layers:
                 states = model.layers[index](

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from zoo.plugins import (
@@ -17,6 +16,7 @@ from zoo.plugins import (
     Training,
     hookimpl,
     load_model,
+    read_config,
 )
 from zoo.plugins.vision import OwnTower
 
@@ -25,6 +25,9 @@ if TYPE_CHECKING:
 
     from zoo.plugins.batch import Batch
 
+MOST_GRAPHED_PIECES = 64
+"""Each has a recurrent state of a megabyte."""
+
 
 class QwenTorso(Torso):
     causal = True
@@ -32,12 +35,21 @@ class QwenTorso(Torso):
     is_recurrent = True
 
     def prepare(self, device: str) -> None:
-        from zoo.bases._deltanet import PackedDeltaNet
+        from zoo.bases._deltanet import PackedDeltaNet, ShiftedConv
 
         super().prepare(device)
         for layer in self.layers:
             if hasattr(layer, "linear_attn"):
                 layer.linear_attn.__class__ = PackedDeltaNet
+                layer.linear_attn.conv1d.__class__ = ShiftedConv
+
+    def form(self, batch: Batch) -> tuple[int, int] | None:
+        """A graph has room for so many trunks, branches and leaves, in so many levels."""
+        from zoo.bases._deltanet import pieces_of
+
+        pieces = pieces_of(batch, 1, is_fixed=True)
+        room = len(pieces["parents"])
+        return (room, pieces["levels"]) if room <= MOST_GRAPHED_PIECES else None
 
     def inputs(self, batch: Batch) -> dict[str, torch.Tensor]:
         """Positions have a text axis and three rotary ones. An image advances those by its longer side."""
@@ -122,19 +134,16 @@ def zoo_readout() -> Readout:
 
 
 @hookimpl
-def zoo_training(device: Device) -> Training:
-    if not device.name.startswith("cuda") or device.dtype != "bf16":
+def zoo_training(base: Base, device: Device) -> Training:
+    if not device.name.startswith("cuda") or device.dtype == "fp32":
         return Training()
     import torch
 
-    from zoo.bases._delta_rule import delta_rule, plain_rule
+    from zoo.bases._deltanet import Use, kernel_fault, notice
 
-    try:
-        import_module("fla")
-    except Exception:  # it also fails on import for want of Triton or a driver
-        cause = "without flash-linear-attention; install decider-zoo[cuda]"
-    else:
-        if delta_rule(torch.device(device.name), torch.bfloat16) is not plain_rule:
-            return Training()
-        cause = "because flash-linear-attention gives other values or gradients here; try another version"
-    return Training(notice=f"Qwen3.5 runs on plain torch {cause}")
+    config = read_config(base).get_text_config()
+    keys = config.linear_num_key_heads, config.linear_key_head_dim
+    values = config.linear_num_value_heads, config.linear_value_head_dim
+    dtype = torch.bfloat16 if device.dtype == "bf16" else torch.float16
+    fault = kernel_fault(Use(keys, values, dtype, torch.device(device.name), trains=True))
+    return Training(notice=fault and notice(fault))

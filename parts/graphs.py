@@ -1,16 +1,15 @@
 """CUDA graphs. A short request is a thousand tiny kernels, and launching them takes longer than running them."""
 
 import logging
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import numpy as np
 import torch
 
 from zoo.plugins import Torso
-from zoo.plugins.attention import Block, Plan
 from zoo.plugins.batch import Batch, Ints, Tree
 from zoo.plugins.errors import first_line
+from zoo.plugins.gpu_plan import GpuPlan
 
 BUCKETS = (64, 96, 128, 192, 256, 384, 512)
 TOLERANCE = 0.05
@@ -37,47 +36,33 @@ def capture(run: Run, device: torch.device) -> Run:
     return replay
 
 
-def padded_to(batch: Batch, size: int, causal: bool) -> Batch:
-    """Padding that no token sees. In a causal torso it lengthens the last row, which keeps one row one row."""
-    zeros, trees = np.zeros(size - len(batch), np.int64), list(batch.trees)
-    if causal:
-        last = trees.pop()
-        fields = last.ids, last.positions, last.branch, last.leaf
-        ids, positions, branch, leaf = (np.pad(values, (0, len(zeros)), mode="edge") for values in fields)
-        trees.append(Tree(ids, positions, branch, leaf))
-    elif len(zeros):
+def padded_to(batch: Batch, size: int, causal: bool, is_decoy: bool = False) -> Batch:
+    """Padding that no token sees. In a causal torso it lengthens the last row, which keeps the batch's form.
+
+    A decoy has that form too, but other tokens, in other places.
+    """
+    count, trees = size - len(batch), list(batch.trees)
+    place, sides = (0, (count, 0)) if is_decoy else (-1, (0, count))
+    if causal or is_decoy:
+        fields = trees[place].ids, trees[place].positions, trees[place].branch, trees[place].leaf
+        ids, positions, branch, leaf = (np.pad(values, sides, mode="edge") for values in fields)
+        trees[place] = Tree(ids[::-1] if is_decoy else ids, positions, branch, leaf)
+    elif count:
+        zeros = np.zeros(count, np.int64)
         trees.append(Tree(zeros, zeros, zeros + 1, zeros))
     return Batch(trees)
 
 
-class FixedPlan(Plan):
-    """One block with a whole mask, in tensors that stay where they are when the batch changes."""
-
-    def __init__(self, like: Plan) -> None:
-        super().__init__(like.batch, like.causal, like.device, bias=like.bias)
-        self.span_sizes = [len(self.batch)]
-
-    def spans(self, window: int | None, dtype: torch.dtype) -> list[list[Block]]:
-        if window not in self.blocks:
-            self.blocks[window] = [[Block(len(self.batch), slice(None), self._whole(window, dtype))]]
-        return self.blocks[window]
-
-    def _whole(self, window: int | None, dtype: torch.dtype) -> torch.Tensor:
-        every = self.queries
-        return self.mask(every, every, self.batch.visible(every, every, self.causal, window), dtype)
-
-    def refill(self, batch: Batch) -> None:
-        self.batch = batch
-        for window, ((block,),) in self.blocks.items():
-            assert block.mask is not None
-            block.mask.copy_(self._whole(window, block.mask.dtype))
-
-
 class Graph:
     def __init__(self, torso: Torso, batch: Batch) -> None:
-        self.torso, self.plan = torso, FixedPlan(torso.plan(batch))
+        like = torso.plan(batch)
+        self.torso, self.plan = torso, GpuPlan(like.batch, like.causal, like.device, like.bias, is_fixed=True)
         self.inputs = {name: tensor[None].clone() for name, tensor in torso.inputs(batch).items()}
-        self.replay = capture(lambda: torso.run(**self.inputs, plan=self.plan)[0], torso.device)
+        self.replay = capture(self._run, torso.device)
+
+    def _run(self) -> torch.Tensor:
+        self.plan.masks.clear()  # so that building them is part of the graph
+        return self.torso.run(**self.inputs, plan=self.plan)[0]
 
     def __call__(self, batch: Batch) -> torch.Tensor:
         for name, tensor in self.torso.inputs(batch).items():
@@ -87,39 +72,31 @@ class Graph:
 
 
 class Graphs:
-    """Encodes as its torso does. A length that comes twice gets a graph, which must agree with the plain path."""
+    """Encodes as its torso does. A length and form that come twice get a graph, which must agree with the torso."""
 
     def __init__(self, torso: Torso) -> None:
         self.torso, self.is_on = torso, torso.packs
-        self.graphs: dict[int, Graph] = {}
-        self._seen: Counter[int] = Counter()
-        self._checked: set[int] = set()
+        self.graphs: dict[Hashable, Graph] = {}
+        self._seen: set[Hashable] = set()
 
     def encode(self, batch: Batch, positions: Ints) -> torch.Tensor:
-        size = next((size for size in BUCKETS if size >= len(batch)), 0)
-        # A recurrent layer's work follows the shape of the trees, so its graph holds for one plain row only.
-        is_plain = len(batch.trees) == 1 and batch.branch.max() <= 1 and not batch.leaf.any()
-        if not self.is_on or not size or batch.images or (self.torso.is_recurrent and not is_plain):
-            return self.torso.encode(batch, positions)
-        if size in self._checked:
-            return self._replayed(size, batch, positions)
-        plain = self.torso.encode(batch, positions)
-        self._seen[size] += 1
-        try:
-            if size in self.graphs:  # on another request than the captured one, so a stale input would show
-                if not (self._replayed(size, batch, positions) - plain).norm() <= TOLERANCE * plain.norm():
+        torso, size = self.torso, next((size for size in BUCKETS if size >= len(batch)), 0)
+        if not self.is_on or not size or batch.images or (form := torso.form(batch)) is None:
+            return torso.encode(batch, positions)
+
+        def replayed() -> torch.Tensor:
+            return self.graphs[size, form](padded_to(batch, size, torso.causal))[torso.tensor(positions)]
+
+        if (size, form) in self.graphs:
+            return replayed()
+        plain = torso.encode(batch, positions)
+        if (size, form) in self._seen:
+            try:  # it is captured on another batch than it is checked on, so that a stale input would show
+                self.graphs[size, form] = Graph(torso, padded_to(batch, size, torso.causal, is_decoy=True))
+                if not (replayed() - plain).norm() <= TOLERANCE * plain.norm():
                     raise RuntimeError("their answers differ from the plain ones")
-                self._checked.add(size)
-            elif self._seen[size] > 1:
-                self.graphs[size] = Graph(self.torso, padded_to(_scrambled(batch), size, self.torso.causal))
-        except RuntimeError as error:
-            logging.getLogger("zoo").warning(f"Going on without CUDA graphs: {first_line(error)}")
-            self.is_on, self.graphs = False, {}
+            except RuntimeError as error:
+                logging.getLogger("zoo").warning(f"Going on without CUDA graphs: {first_line(error)}")
+                self.is_on, self.graphs = False, {}
+        self._seen.add((size, form))
         return plain
-
-    def _replayed(self, size: int, batch: Batch, positions: Ints) -> torch.Tensor:
-        return self.graphs[size](padded_to(batch, size, self.torso.causal))[self.torso.tensor(positions)]
-
-
-def _scrambled(batch: Batch) -> Batch:
-    return Batch([Tree.plain(batch.ids[::-1].tolist())])

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from transformers import AttentionInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from zoo.plugins.batch import Batch, Ints
+from zoo.plugins.tensors import to_device
 
 NAME = "zoo_tree"
 UNSUPPORTED = ("softcap", "s_aux")
@@ -95,16 +95,24 @@ class Plan:
         self.recurrence: Any = None
         """Recurrent layers keep here what they work out from the batch."""
 
+    def at(self, queries: Ints) -> "Plan":
+        """Return the plan for layers whose only queries are these sorted tokens."""
+        return Plan(self.batch, self.causal, self.device, queries, self.bias)
+
+    def prepare(self, dtype: torch.dtype) -> None:
+        """Build the masks for layers with no window now, and not in the first of those layers."""
+        self.spans(None, dtype)
+
     def attend(
         self,
-        module: torch.nn.Module,
+        module: torch.nn.Module | None,
         query: torch.Tensor,
         key: torch.Tensor,
         value: torch.Tensor,
         scaling: float | None,
         window: int | None,
     ) -> torch.Tensor:
-        """Run one layer's attention. The inputs are [1, heads, tokens, size]; the output is [1, tokens, heads, size]."""
+        """Run a layer's attention. Its inputs are [1, heads, tokens, size]; its output is [1, tokens, heads, size]."""
         spans = self.spans(window, value.dtype)
         query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
         if padding := self.padding:
@@ -112,7 +120,7 @@ class Plan:
             key, value = key.index_select(0, padding.keys), value.index_select(0, padding.keys)
         queries = iter(_split(query, [block.queries for span in spans for block in span]))
         outputs = [
-            _attend(module, next(queries), keys, values, block, scaling, self.causal)
+            _attend(next(queries), keys, values, block, scaling, self.causal)
             for span, keys, values in zip(
                 spans, _split(key, self.span_sizes), _split(value, self.span_sizes), strict=True
             )
@@ -193,7 +201,7 @@ class Plan:
         return mask.to(dtype).contiguous()
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(array).to(self.device)
+        return to_device(torch.from_numpy(array), self.device)
 
 
 def tree_attention(
@@ -223,7 +231,6 @@ def _split(values: torch.Tensor, sizes: list[int]) -> tuple[torch.Tensor, ...]:
 
 
 def _attend(
-    module: torch.nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -237,16 +244,37 @@ def _attend(
         key, value = key[block.keys], value[block.keys]
     query, key, value = (x.view(block.trees, -1, *x.shape[1:]).transpose(1, 2) for x in (query, key, value))
     if mask is None or not query.is_cpu or key.shape[2] > CPU.short:
-        output = sdpa_attention_forward(module, query, key, value, mask, scaling=scaling, is_causal=causal)[0]
-        return output.flatten(0, 1)
-    if query.requires_grad or key.requires_grad or value.requires_grad:
+        output = sdpa(query, key, value, mask, scaling, causal and mask is None)
+    elif query.requires_grad or key.requires_grad or value.requires_grad:
         output = _by_products(query, key, value, mask.to(dtype), scaling or query.shape[-1] ** -0.5)
     else:  # on so few keys, the CPU's fused kernel is quicker in fp32 than in bf16
         query, key, value, mask = [x.float() if x.itemsize < 4 else x for x in (query, key, value, mask)]
-        output = torch.nn.functional.scaled_dot_product_attention(
-            query, key, value, mask, scale=scaling, enable_gqa=True
-        )
+        output = sdpa(query, key, value, mask, scaling)
     return output.to(dtype).transpose(1, 2).flatten(0, 1)
+
+
+def repeated(values: torch.Tensor, heads: int) -> torch.Tensor:
+    """Return keys or values with a copy for each of `heads`, on the second axis.
+
+    A view would not do: before torch 2.14, CUDA's kernel for masks reads one of stride 0 wrongly at some lengths.
+    """
+    return values if values.shape[1] == heads else values.repeat_interleave(heads // values.shape[1], dim=1)
+
+
+def sdpa(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    scaling: float | None,
+    is_causal: bool = False,
+) -> torch.Tensor:
+    """Run torch's fused attention. The inputs and the output are [rows, heads, tokens, size]."""
+    if not query.is_cpu:  # a GPU's kernel for masks and for fp32 cannot share keys between heads
+        key, value = (repeated(x, query.shape[1]) for x in (key, value))
+    return torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, mask, is_causal=is_causal, scale=scaling, enable_gqa=query.is_cpu
+    )
 
 
 def _by_products(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from itertools import pairwise
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
     from zoo.plugins.attention import Plan
     from zoo.plugins.batch import Batch, Ints
+    from zoo.plugins.encoding import PassSizes
     from zoo.plugins.language import LanguageHead
 
 MAX_WINDOW = 131072
@@ -151,7 +152,9 @@ class Torso:
     def tensor(self, array: np.ndarray) -> torch.Tensor:
         import torch
 
-        return torch.as_tensor(array, device=self.device)
+        from zoo.plugins.tensors import to_device
+
+        return to_device(torch.as_tensor(array), self.device)
 
     def embed(self, batch: Batch) -> torch.Tensor:
         """Return the token embeddings, [tokens, width], with each image's values at its tokens."""
@@ -193,12 +196,25 @@ class Torso:
 
     def plan(self, batch: Batch) -> Plan:
         """Return the plan that says which tokens of a packed batch attend to which."""
-        from zoo.plugins.attention import Plan
+        from zoo.plugins import attention, gpu_plan
 
-        plan = Plan(batch, self.causal, self.device, bias=self.position_bias)
+        kind = gpu_plan.GpuPlan if self.device.type in gpu_plan.DEVICES else attention.Plan
+        plan = kind(batch, self.causal, self.device, bias=self.position_bias)
         if plan.bias:  # it may be training, so it must not be computed inside a layer that is checkpointed
-            plan.spans(None, self.model.dtype)
+            plan.prepare(self.model.dtype)
         return plan
+
+    @cached_property
+    def pass_sizes(self) -> PassSizes:
+        """The sizes that passes are padded to on a GPU. A training run sets its own."""
+        from zoo.plugins.encoding import PassSizes
+
+        return PassSizes()
+
+    def form(self, batch: Batch) -> Hashable | None:
+        """Return what batches of one length must share for one CUDA graph to serve them, or None if none can."""
+        is_one_row = len(batch.trees) == 1 and batch.branch.max() <= 1 and not batch.leaf.any()
+        return () if is_one_row or not self.is_recurrent else None
 
     def encode(self, batch: Batch, positions: Ints) -> torch.Tensor:
         """Return the states, [positions, width], at `positions`, which are sorted indices into the batch.

@@ -10,6 +10,7 @@ import torch
 
 import zoo
 from tests import tiny
+from tests.gpu_path import gpu_path
 from tests.parts.helpers import error, logits, pinned
 from tests.support import toy_rows, write_lines
 from zoo.data.rows import Row
@@ -19,6 +20,7 @@ from zoo.model import torsos
 from zoo.model.torsos import load_torso
 from zoo.packages.loading import find_model
 from zoo.parts import graphs, int8, linears, torch_runtime
+from zoo.plugins import gpu_plan
 from zoo.plugins.batch import SEES_ALL_LEAVES, Batch, Tree
 from zoo.plugins.layout import OrderedQuestion
 from zoo.plugins.questions import Question
@@ -63,7 +65,7 @@ def test_packed_deltanet_has_the_values_and_gradients_of_the_full_model(checkpoi
         def forgetful(*vectors, initial_state, **options):
             return _delta_rule.plain_rule(*vectors, initial_state=None, **options)
 
-        monkeypatch.setattr(_deltanet, "delta_rule", lambda *_: forgetful)
+        monkeypatch.setattr(_deltanet, "plain_rule", forgetful)
     if broken == "convolution":
         monkeypatch.setattr(
             _deltanet.Piece, "before", property(lambda _: np.full(3, -1), lambda *_: None), False
@@ -121,16 +123,6 @@ def test_the_plain_delta_rule_is_the_token_by_token_one(length, key_heads):
     assert max(map(error, plain_rule(*vectors, **options), expected)) < 1e-5
 
 
-def test_a_delta_rule_kernel_with_a_wrong_backward_pass_is_not_used():
-    from zoo.bases._delta_rule import agrees, plain_rule
-
-    def wrong(query, key, *others, **options):
-        return plain_rule(query, 2 * key - key.detach(), *others, **options)
-
-    assert agrees(plain_rule, torch.device("cpu"))
-    assert not agrees(wrong, torch.device("cpu"))
-
-
 # Training
 
 
@@ -162,18 +154,23 @@ def test_a_schedule_brings_rows_of_one_state_together_and_loses_none():
     assert [len({draw.row.state for draw in step}) for step in steps] == [4] * 5
 
 
-@pytest.mark.parametrize("is_wrong", [False, True])
-def test_compiled_parts_are_kept_only_if_their_gradients_are_right(checkpoint, monkeypatch, is_wrong):
-    student, compile = student_of(checkpoint("llama"), lora_dropout=0.1), torch.compile
+@pytest.mark.parametrize(("family", "is_wrong"), [("gemma", False), ("llama", True)])
+def test_compiled_parts_are_kept_only_if_right_and_are_those_that_train(
+    checkpoint, monkeypatch, family, is_wrong
+):
+    student, compile = student_of(checkpoint(family), 5 - 3 * is_wrong, lora_dropout=0.1), torch.compile
 
-    def compiled(forward, **options):
-        return (
-            (lambda x: forward(x.detach())) if is_wrong else compile(forward, backend="aot_eager", **options)
-        )
+    def compiled(forward, options, **others):
+        return (lambda x: forward(x.detach())) if is_wrong else compile(forward, backend="eager", **others)
 
     monkeypatch.setattr(torch, "compile", compiled)
-    assert student.compile() == ("forward" in vars(student.torso.layers[1].mlp)) == (not is_wrong)
+    with torch._dynamo.config.patch(recompile_limit=2):
+        assert student.compile() == ("forward" in vars(student.torso.layers[1].mlp)) == (not is_wrong)
     assert student.torso.layers[0].mlp.up_proj.lora_dropout.default.training
+    with torch.compiler.set_stance("fail_on_recompile"):
+        student.torso.encode(
+            Batch([Tree.plain(IDS[:32]), Tree.plain(IDS[:64])]), np.arange(7)
+        ).sum().backward()
 
 
 # Weights
@@ -286,26 +283,44 @@ def test_the_check_counts_changed_answers_and_refits_temperatures(trained):
 # CUDA graphs, with a stand-in that runs the captured function again. tests/parts/test_gpu.py has the real ones.
 
 
-@pytest.mark.parametrize("family", ["llama", "bert", "t5", "qwen", "gemma"])
-@pytest.mark.parametrize("is_stale", [False, True])
+@pytest.mark.parametrize(
+    ("family", "flaw"),
+    [(family, None) for family in ("llama", "bert", "t5", "qwen", "gemma")]
+    + [("qwen", "no kernel"), ("llama", "stale output"), ("llama", "stale plan"), ("qwen", "stale plan")],
+)
 @torch.inference_mode()
-def test_a_graph_gives_the_plain_states_or_is_dropped(checkpoint, monkeypatch, family, is_stale):
-    torso, replays = torso_of(checkpoint(family)), []
+def test_a_graph_gives_the_plain_states_or_is_dropped(checkpoint, family, flaw):
+    torso, replays = torso_of(checkpoint(family), {"gemma": 20, "qwen": 4}.get(family)), []
 
     def capture(run, _device):
-        captured = run()
-        return lambda: replays.append(1) or (captured if is_stale else run())
+        """A real graph runs no Python again, so here too the plan's own batch is out of reach."""
+        captured, plan = run(), run.__self__.plan
+        batch, constants = plan.batch, {key: dict(found) for key, found in plan._placed.items()}
 
-    monkeypatch.setattr(graphs, "capture", capture)
+        def replay():
+            replays.append(1)
+            plan.batch, plan._placed = batch, constants
+            return captured if flaw == "stale output" else run()
+
+        return replay
+
+    batches = [Batch([Tree.plain(IDS[size : 2 * size])]) for size in (50, 40, 64, 33)]
+    batches += [Batch([Tree.plain(IDS[:cut]), Tree.plain(IDS[cut:150])]) for cut in (9, 70, 140)]
+    for cuts in [[30, 40], [3, 4, 150], [140, 150], [65, 130]] if torso.causal else []:
+        batches.append(Batch([fork(*np.split(IDS[: 160 + cuts[0] // 5], cuts))]))
+    expected = [torso.encode(batch, np.arange(0, len(batch), 3)) for batch in batches]
     graphed = graphs.Graphs(torso)
-    batches = [Batch([Tree.plain(IDS[size : 2 * size])]) for size in (50, 40, 64, 33, 64)]
-    batches.append(Batch([Tree.plain(IDS[:9]), Tree.plain(IDS[9:50])]))
-    batches += [Batch([fork(IDS[:30], IDS[30:40], IDS[40:55])])] if torso.causal else []
-    for batch in batches:
-        positions = np.arange(0, len(batch), 3)
-        assert error(graphed.encode(batch, positions), torso.encode(batch, positions)) < 1e-3
-    assert graphed.is_on != is_stale
-    assert len(replays) == (1 if is_stale else 3 if torso.is_recurrent else len(batches) - 2)
+    with gpu_path() as patch:
+        patch.setattr(graphs, "capture", capture)
+        if flaw == "no kernel":
+            patch.setattr(gpu_plan, "DTYPES", set())
+        if flaw == "stale plan":
+            patch.setattr(gpu_plan.GpuPlan, "refill", lambda *_: None)
+        for batch, states in zip(batches, expected, strict=True):
+            assert error(graphed.encode(batch, np.arange(0, len(batch), 3)), states) < 1e-3
+    assert graphed.is_on == (flaw in (None, "no kernel"))
+    if graphed.is_on:  # all but the first batch of each length and form
+        assert len(replays) == len(batches) - (3 if torso.is_recurrent else 2)
 
 
 def test_a_base_is_read_once_and_no_user_changes_it_for_the_next(trained, monkeypatch):

@@ -1,7 +1,6 @@
-"""`torch.compile` for the parts of a layer that are many small passes over memory: norms and the MLP.
+"""`torch.compile` for the parts of a layer that are many small passes over memory: norms, the MLP and convolutions.
 
-Attention stays as it is, since its blocks change with every batch. All layers share each compiled part, and
-torch keeps those in its cache on disk.
+Attention has kernels of its own. All layers share each compiled part, and torch keeps those in its cache on disk.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -9,11 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import nn
 
-from zoo.plugins import Device
+from zoo.plugins import Device, kernels
 from zoo.plugins.errors import first_line
 from zoo.progress import logger
 
-PARTS = ("MLP", "LayerFF", "RMSNorm", "RMSNormGated")
+PARTS = ("MLP", "LayerFF", "RMSNorm", "RMSNormGated", "ShiftedConv")
 WORTHWHILE_FLOPS = 5e16
 """Some minutes of a large GPU, which repay the minute or so that compiling takes."""
 TOLERANCE = {"fp32": 1e-3, "bf16": 0.1}
@@ -21,7 +20,7 @@ TOLERANCE = {"fp32": 1e-3, "bf16": 0.1}
 
 def is_worthwhile(flops: float, device: Device) -> bool:
     """On a CPU, matrix products leave it too little to gain."""
-    return device.is_gpu and flops >= WORTHWHILE_FLOPS
+    return device.name.startswith("cuda") and flops >= WORTHWHILE_FLOPS
 
 
 def _parts(module: nn.Module) -> Iterator[nn.Module]:
@@ -35,12 +34,17 @@ def compile_parts(layers: nn.Module, gradients: Callable[[], Sequence[torch.Tens
     if not parts:
         return False
 
+    device = next(layers.parameters()).device
+
     def flat() -> torch.Tensor:
-        return torch.cat([values.flatten() for values in gradients()])
+        with torch.random.fork_rng(
+            [device] if device.type == "cuda" else []
+        ):  # so both drop out the same values
+            return torch.cat([values.flatten() for values in gradients()])
 
     plain = flat()
     for part in parts:
-        part.forward = torch.compile(part.forward, dynamic=True)
+        part.forward = kernels.compiled(part.forward, options={"fallback_random": True})
     try:
         if (flat() - plain).norm() <= TOLERANCE[dtype] * plain.norm():
             return True

@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
 import torch
-from torch import nn
 
 from zoo.data.rows import Row
 from zoo.data.splits import by_state
@@ -200,9 +199,8 @@ class DecisionModule(TrainingModule):
             return self.network(prompts).unbind(-1)
 
     def compile(self) -> bool:
-        """Compile the torso, and return whether that passed its check, which runs with dropout off."""
+        """Compile the torso, and return whether that passed its check."""
         batch = Batch([Tree.plain(range(start, 2 * start)) for start in (17, 23)])
-        dropouts = [m for m in self.torso.layers.modules() if isinstance(m, nn.Dropout) and m.training]
 
         def gradients() -> Sequence[torch.Tensor]:
             with self.autocast():
@@ -210,10 +208,7 @@ class DecisionModule(TrainingModule):
             pull = torch.arange(states.numel(), device=states.device).sin().view_as(states)
             return torch.autograd.grad(states, list(self.trained.values()), pull, materialize_grads=True)
 
-        nn.ModuleList(dropouts).eval()
-        is_compiled = bool(self.trained) and compile_parts(self.torso.layers, gradients, self.device.dtype)
-        nn.ModuleList(dropouts).train()
-        return is_compiled
+        return bool(self.trained) and compile_parts(self.torso.layers, gradients, self.device.dtype)
 
     def weights(self, index: int = 0) -> Weights:
         """The model that ends at one head."""
