@@ -1,8 +1,8 @@
 """The HTTP routes."""
 
 import json
+import secrets
 import time
-import uuid
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -12,6 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from zoo.model.answers import Reply
 from zoo.progress import logger
 from zoo.serving.exchanges import Batch, Exchange, OpenAI, Single
 from zoo.serving.openapi import description
@@ -20,9 +21,14 @@ from zoo.serving.settings import Refusal
 
 
 def _json(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    request_id = uuid.uuid4().hex
+    request_id = secrets.token_hex(16)
     headers = {"x-typesafe-request-id": request_id, "x-request-id": request_id, **(headers or {})}
-    return Response(json.dumps(content, separators=(",", ":")), status, headers, "application/json")
+    text = (
+        content.model_dump_json()
+        if isinstance(content, Reply)
+        else json.dumps(content, separators=(",", ":"))
+    )
+    return Response(text, status, headers, "application/json")
 
 
 def create_app(service: Service) -> Starlette:

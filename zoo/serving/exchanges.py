@@ -19,6 +19,8 @@ from zoo.serving.pool import ModelPool
 from zoo.serving.settings import MAX_BATCH, Limits, Refusal
 
 LONGEST_MESSAGE = 2000
+BRIEF_BYTES = 2000
+"""A request that is no longer is read and tokenised on the event loop, in under a millisecond."""
 LIGHT_BYTES = 32 << 10
 """Longer texts, and images, are prepared one at a time, apart from the other requests."""
 
@@ -39,6 +41,13 @@ class Item:
     @property
     def is_heavy(self) -> bool:
         return self.size > LIGHT_BYTES or bool(self.request["images"] or self.request["assets"])
+
+    @property
+    def is_brief(self) -> bool:
+        """The model's own questions count too, if they are those that it will be asked."""
+        own = self.decider.questions if self.decider and self.request.get("questions") is None else {}
+        size = self.size + sum(question.characters for question in own.values())
+        return size <= BRIEF_BYTES and not self.is_heavy
 
     def reply(self) -> Reply:
         """Its reply. Its error, if it has one, is raised."""
@@ -98,7 +107,7 @@ class Single(Exchange):
         self.items = [Item(request, size, pool.find(request.get("model")))]
 
     def success(self) -> tuple[Any, list[int]]:
-        return self.items[0].reply().model_dump(), [200]
+        return self.items[0].reply(), [200]
 
 
 class Batch(Exchange):

@@ -1,6 +1,7 @@
 """The server's Prometheus metrics."""
 
 from collections.abc import Iterator
+from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
@@ -22,6 +23,7 @@ class Metrics:
 
     def __init__(self, pool: ModelPool) -> None:
         self.registry = registry = CollectorRegistry()
+        self._series = cache(lambda metric, *labels: metric.labels(*labels))
         ProcessCollector(registry=registry)
         registry.register(_PoolCollector(pool))
         self.queued = Gauge(
@@ -44,23 +46,24 @@ class Metrics:
         )
 
     def count_request(self, decider: Decider | None, status: int, seconds: float) -> None:
-        self._requests.labels(*_labels(decider), status).inc()
+        self._series(self._requests, *_labels(decider), status).inc()
         if status == 200:
-            self._seconds.labels(*_labels(decider)).observe(seconds)
+            self._series(self._seconds, *_labels(decider)).observe(seconds)
 
     def count_batch(self, decider: Decider, size: int) -> None:
-        self._batches.labels(*_labels(decider)).observe(size)
+        self._series(self._batches, *_labels(decider)).observe(size)
 
     def count_answers(self, decider: Decider, request: Request, reply: Reply) -> None:
         model, stored = _labels(decider), decider.questions
-        self._questions.labels(*model).inc(len(reply.answers))
-        self._tokens.labels(*model).inc(reply.usage.input_tokens)
-        names = {question.key: name for name, question in stored.items()}
+        self._series(self._questions, *model).inc(len(reply.answers))
+        self._series(self._tokens, *model).inc(reply.usage.input_tokens)
         for name, answer in reply.answers.items():
             key = request.questions[name].key
-            question = name if name in stored and stored[name].key == key else names.get(key)
+            question = next(
+                (own for own in (name, *stored) if own in stored and stored[own].key == key), None
+            )
             named = ("", "") if question is None else (question, as_text(answer.value))
-            self._answers.labels(*model, answer.type, *named, as_text(answer.needs_review)).inc()
+            self._series(self._answers, *model, answer.type, *named, str(answer.needs_review).lower()).inc()
 
 
 class _PoolCollector(Collector):

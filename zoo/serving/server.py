@@ -99,6 +99,7 @@ def _draining_server(service: "Service") -> "uvicorn.Server":
         log_config=None,
         access_log=False,
         lifespan="off",
+        proxy_headers=False,
         ws="none",
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=math.ceil(DRAIN_SECONDS + CLOSE_SECONDS),

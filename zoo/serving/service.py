@@ -4,16 +4,17 @@ import asyncio
 import hmac
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
+from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as Http
 
 from zoo.inference.decider import Decider, Prepared
 from zoo.serving.batching import Batcher
-from zoo.serving.exchanges import Exchange, Item
+from zoo.serving.exchanges import BRIEF_BYTES, Exchange, Item
 from zoo.serving.following import Follower
 from zoo.serving.metrics import Metrics
 from zoo.serving.pool import ModelPool
@@ -21,6 +22,9 @@ from zoo.serving.settings import Limits, Refusal
 from zoo.serving.uploads import Uploads, discard
 
 HEALTH_SECONDS = 60
+UNWATCHED_SECONDS = 0.05
+"""How long a request is in before its connection is watched. Most are answered sooner, and are spared a task."""
+Result = TypeVar("Result")
 
 
 class Service:
@@ -77,8 +81,10 @@ class Service:
             self._deadlines.remove(deadline)
 
     def check_key(self, http: Http) -> None:
+        if not self._key:
+            return
         scheme, _, token = http.headers.get("authorization", "").partition(" ")
-        if self._key and not (
+        if not (
             scheme.lower() == "bearer" and hmac.compare_digest(token.strip().encode(), self._key.encode())
         ):
             message = "send the server's key as `Authorization: Bearer KEY`"
@@ -103,24 +109,35 @@ class Service:
 
     async def _while_connected(self, http: Http, work: Coroutine[None, None, None]) -> None:
         """A client that timed out will ask again: answering it twice would deepen the overload."""
-        task, gone = asyncio.create_task(work), asyncio.ensure_future(http.receive())
+        loop, connected, watchers = asyncio.get_running_loop(), asyncio.timeout(None), []
+
+        async def watch() -> None:
+            await http.receive()
+            connected.reschedule(0)
+
+        timer = loop.call_later(UNWATCHED_SECONDS, lambda: watchers.append(loop.create_task(watch())))
         try:
-            await asyncio.wait([task, gone], return_when=asyncio.FIRST_COMPLETED)
-            if not task.done():
-                raise ClientDisconnect
-            task.result()
+            async with connected:
+                await work
+        except TimeoutError:
+            if not connected.expired():
+                raise
+            raise ClientDisconnect from None
         finally:
-            task.cancel()
-            gone.cancel()
+            timer.cancel()
+            for watcher in watchers:
+                watcher.cancel()
 
     async def _answer(self, exchange: Exchange, body: bytes, headers: Mapping[str, str]) -> None:
         """A batch is tokenised and queued one pass at a time, so it takes the memory and turns of one request."""
-        in_thread = asyncio.get_running_loop().run_in_executor
-        await in_thread(self._light, exchange.read, body, headers, self.pool, self.limits)
+        is_brief = len(body) <= BRIEF_BYTES and "content-encoding" not in headers
+        await _call(None if is_brief else self._light, exchange.read, body, headers, self.pool, self.limits)
         for decider, pending in exchange.by_model().items():
-            preparer = self._heavy if any(item.is_heavy for item in pending) else self._light
+            preparer: Executor | None = self._heavy if any(item.is_heavy for item in pending) else self._light
+            if len(pending) == 1 and pending[0].is_brief:
+                preparer = None
             while pending:
-                if group := await in_thread(preparer, _next_group, decider, pending):
+                if group := await _call(preparer, _next_group, decider, pending):
                     await self._run(decider, group)
 
     async def _run(self, decider: Decider, group: Sequence[tuple[Item, Prepared]]) -> None:
@@ -154,6 +171,13 @@ class Service:
         outcomes = await asyncio.gather(*map(asyncio.wrap_future, asked), return_exceptions=True)
         pairs = zip(served, outcomes, strict=True)
         return {name: repr(outcome) for name, outcome in pairs if isinstance(outcome, BaseException)}
+
+
+async def _call(threads: Executor | None, work: Callable[..., Result], *arguments: Any) -> Result:
+    """Do work in one of these threads or, if it would take less time than the way there, at once."""
+    if threads is None:
+        return work(*arguments)
+    return await asyncio.get_running_loop().run_in_executor(threads, work, *arguments)
 
 
 def _next_group(decider: Decider, pending: deque[Item]) -> list[tuple[Item, Prepared]]:
