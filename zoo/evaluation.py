@@ -54,7 +54,7 @@ def evaluate(
             default, as the training table was read.
         device: `cpu`, `cuda`, `cuda:1` and so on. By default, a GPU if there is one.
         precision: `auto`, `fp32`, `bf16` or, on a CPU, `int8`.
-        runtime: `auto`, `torch`, or a plugin's runtime.
+        runtime: `auto`, `torch`, `onnx`, `openvino`, or a plugin's runtime.
     """
     scoring.check_rules(rules)
     registry, source = read_registry(), as_source(data)

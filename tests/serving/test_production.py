@@ -14,7 +14,6 @@ import torch
 import zoo
 from tests.serving.support import BATCH, PATH, STATE, Gate, png, same, samples, serving
 from tests.support import QUESTIONS, wait_for, write_lines
-from zoo.hardware import choose_device
 from zoo.packages.loading import find_model
 from zoo.registry import user_registry
 from zoo.serving import following, pool
@@ -135,7 +134,7 @@ def test_a_new_model_shares_the_base_of_those_that_stay(folders):
         return {p.untyped_storage().data_ptr() for p in models.find(name).torso.model.parameters()}
 
     zoo.add(folders[0], "moving"), zoo.add(folders[0], "staying")
-    models = ModelPool(["moving", "staying"], choose_device("cpu", "fp32"))
+    models = ModelPool(["moving", "staying"], "cpu", "fp32")
     old, staying = models.find("moving"), models.find("staying")
     assert not models.refresh()
     zoo.add(folders[1], "moving", replace=True)

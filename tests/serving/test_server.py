@@ -319,7 +319,7 @@ def test_each_name_reaches_its_own_model(server, local):
 
 def test_among_versions_a_name_means_the_one_that_the_registry_gives_it(folders):
     old, new = (zoo.add(folder, "stars", replace=True)["candidate"] for folder in folders[:2])
-    pool = ModelPool([old, "stars"], choose_device("cpu", "fp32"))
+    pool = ModelPool([old, "stars"], "cpu", "fp32")
     assert [pool.find(name).name for name in ("stars", "stars-latest", old, "jev-latest")] == [
         new,
         new,
@@ -441,4 +441,4 @@ def test_the_server_shares_a_base_and_a_model_alone_stays_merged(server, local, 
     assert storages(first) == storages(second)
     assert alone.decide(STATE) == local[2].decide(STATE)
     assert not any(module._forward_hooks for module in alone.torso.layers[0].mlp.modules())
-    assert list(ModelPool([folders[0], folders[0]], first.device).served) == [first.name]
+    assert list(ModelPool([folders[0], folders[0]], "cpu", "fp32").served) == [first.name]

@@ -15,14 +15,13 @@ from zoo.cli.common import (
     ModelArgument,
     Precision,
     RulesOption,
+    Runtime,
     emit,
     print_metrics,
 )
 from zoo.plugins.errors import InputError
 
 app = typer.Typer()
-
-Runtime = Annotated[str, typer.Option(help="auto, torch, or a plugin's runtime.")]
 
 
 @app.command()
@@ -61,6 +60,7 @@ def decide(
         from zoo.inference.tables import decide_file, is_table
 
         decider = load(model, device=device, precision=precision, runtime=runtime)
+        decider.begin_job(file.stat().st_size if file and file.is_file() else 0)
         if file and is_table(file, decider.spec, named):
             counts = decide_file(decider, file, out, named)
             if counts["refused"]:

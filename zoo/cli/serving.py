@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import zoo
-from zoo.cli.common import DeviceOption, Precision
+from zoo.cli.common import DeviceOption, Precision, Runtime
 from zoo.serving.settings import KEY_VARIABLE, MB, Limits
 
 app = typer.Typer()
@@ -30,7 +30,7 @@ def serve(
     max_images: Annotated[int, typer.Option(min=0, max=Limits.images, help="In a request.")] = Limits.images,
     device: DeviceOption = None,
     precision: Precision = "auto",
-    runtime: Annotated[str, typer.Option(help="auto, torch, or a plugin's runtime.")] = "auto",
+    runtime: Runtime = "auto",
 ) -> None:
     """Answer POST /v1/systemone and /v1/decisions, until SIGTERM or Ctrl-C. /openapi.json lists every route."""
     result = zoo.serve(

@@ -62,6 +62,7 @@ def answer_lines(decider: Model, source: IO[bytes], name: str, sink: IO[bytes]) 
     """Write one line for each request, and return how many were refused."""
     refused = 0
     for batch in _ready_lines(source, name):
+        decider.begin_job()
         outcomes: list[Any] = []
         for where, line in batch:
             try:

@@ -92,6 +92,8 @@ class Batcher:
         decider = requests[0].decider
         due = [(request, index) for request in requests for index in request.passes[0]]
         try:
+            if not any(request.logits for request in self.waiting):  # no request is split between runtimes
+                decider.begin_job()
             logits = iter(decider.logits([request.prompts[index] for request, index in due]))
         except Exception as error:
             if len(requests) == 1:

@@ -1,13 +1,13 @@
 """A model as an engine of the Decision Index kit: `--engine zoo.serving.engine:Engine --option model=NAME`."""
 
-from importlib.metadata import version
 from typing import Any
 
 from zoo.chunking import chunks
 from zoo.data.requests import MAX_QUESTIONS
-from zoo.hardware import synchronize
+from zoo.inference.compiling import installed
 from zoo.packages.loading import find_model
 from zoo.plugins import WindowError
+from zoo.plugins.errors import distribution
 from zoo.plugins.questions import TooManyOptions
 
 WARMUP = {"warmup": {"type": "choice", "instructions": "Pick one.", "criteria": {"a": None, "b": None}}}
@@ -30,9 +30,11 @@ class Engine:
 
     latency = "One request in this process: checks, tokenising, the forward pass and the answers."
 
-    def __init__(self, model: str, device: str | None = None, precision: str = "auto") -> None:
+    def __init__(
+        self, model: str, device: str | None = None, precision: str = "auto", runtime: str = "auto"
+    ) -> None:
         found = find_model(str(model))
-        self._decider = found.decider(device, precision)
+        self._decider = found.decider(device, precision, runtime)
         self._device, spec = self._decider.device, self._decider.spec
         self.name = found.name
         self.provenance = {
@@ -62,11 +64,19 @@ class Engine:
             self(state="", questions=WARMUP)
 
     def runtime(self) -> dict[str, Any]:
-        versions = {name: version(name) for name in ("decider-zoo", "torch", "transformers")}
-        return {"device": self._device.name, "dtype": self._device.dtype, **versions}
+        versions = {name: installed(name) for name in (distribution(), "torch", "transformers")}
+        return {
+            "runtime": self._decider.runtime_name,
+            "device": self._device.name,
+            "dtype": self._device.dtype,
+            **versions,
+        }
 
     def synchronize(self) -> None:
-        synchronize(self._device)
+        if self._device.is_gpu:
+            from zoo.hardware import synchronize
+
+            synchronize(self._device)
 
     def close(self) -> None:
         vars(self).pop("_decider", None)

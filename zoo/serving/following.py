@@ -6,10 +6,9 @@ from pathlib import Path
 from weakref import WeakSet
 
 from zoo.files import release_home
-from zoo.hardware import free_memory
 from zoo.inference.decider import Decider
 from zoo.registry import user_registry
-from zoo.serving.pool import ModelPool
+from zoo.serving.pool import ModelPool, free_memory
 
 POLL_SECONDS = 2.0
 RETRY_SECONDS = 60.0

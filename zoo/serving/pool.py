@@ -1,24 +1,28 @@
 """The models of one server: loaded together, found by the names that clients send, and replaced as names move."""
 
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from __future__ import annotations
+
+import gc
+import sys
+from collections import Counter
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from PIL import Image
-
-from zoo.hardware import free_memory
 from zoo.inference.decider import Decider, Prepared
-from zoo.model.cache import TorsoCache, files_key
-from zoo.model.precision import permitted
 from zoo.packages.loading import Package, find_model
-from zoo.plugins import Device, InputError, ZooError
+from zoo.plugins import InputError, ZooError
 from zoo.plugins.errors import first_line, unknown
 from zoo.progress import logger
 from zoo.registry import Registry, read_registry
 from zoo.serving.settings import Refusal
 
+if TYPE_CHECKING:
+    from zoo.model.cache import TorsoCache
+
+Caches = dict[str, "TorsoCache"]
 DEFAULT_NAMES = ("", "default", "jev-latest", "gpt-6-luna")
 """These mean the first model. The last two are what System One's and OpenAI's clients send."""
 PROBE = {"state": "a", "questions": {"probe": {"type": "noul", "instructions": "ok"}}}
@@ -40,10 +44,16 @@ class ModelPool:
     Any thread may read it while one calls `refresh`, which replaces its tables and never edits them.
     """
 
-    def __init__(self, models: Sequence[str | Path], device: Device, runtime: str = "auto") -> None:
+    def __init__(
+        self,
+        models: Sequence[str | Path],
+        device: str | None = None,
+        precision: str = "auto",
+        runtime: str = "auto",
+    ) -> None:
         if not models:
             raise InputError("give at least one model to serve")
-        self._device, self._runtime, registry = device, runtime, read_registry()
+        self._device, self._precision, self._runtime, registry = device, precision, runtime, read_registry()
         self.followed = {
             name: registry.candidates[name]
             for name in models
@@ -53,7 +63,7 @@ class ModelPool:
         self.stale: set[str] = set()
         """The names among them whose present model could not be loaded."""
         self.served: dict[str, Served] = {}
-        self._caches: dict[str, TorsoCache] = {}
+        self._caches: Caches = {}
         self._serve({given: find_model(given, registry) for given in models})
         free_memory()
 
@@ -119,29 +129,48 @@ class ModelPool:
 
     def _load(self, found: Sequence[Package], names: dict[str, str]) -> dict[str, Served]:
         """The models by reference. Those that are not served yet are loaded, and share their bases."""
-        loaded, caches, by_base = (
-            {model.reference: model for model in self.served.values()},
-            {},
-            defaultdict(list),
-        )
-        for model in found:
-            by_base[files_key(model.weights.spec.base)].append(model)
-        for base, group in by_base.items():
-            new = [model for model in group if model.reference not in loaded]
-            if len(new) > 1 or (len(group) > 1 and base in self._caches):
-                caches[base] = self._caches.get(base) or TorsoCache()
-            for model in sorted(new, key=lambda model: -model.weights.spec.layers):
-                name, device = names[model.reference], self._device
-                logger.info(
-                    f"Loading {name} on {device.name} in {permitted(model.weights.spec, device, name).dtype}"
-                )
+        loaded = {model.reference: model for model in self.served.values()}
+        caches, cache_of = self._shared(found, loaded.keys())
+        for model in sorted(found, key=lambda model: -model.stored.spec.layers):
+            if model.reference not in loaded:
+                name, runtime, cache = names[model.reference], self._runtime, cache_of.get(model.reference)
+                logger.info(f"Loading {name}")
                 model.warn_if_uncalibrated()
-                decider = Decider(
-                    model.weights, device, name, caches.get(base), self._runtime, digest=model.digest
-                )
+                device = model.device(self._device, self._precision, runtime)
+                decider = Decider(model.stored, device, name, cache, runtime, digest=model.digest)
                 loaded[model.reference] = _warmed(decider, model)
+                logger.info(
+                    f"{name} runs in {decider.runtime_name}, on {device.name} in {decider.device.dtype}"
+                )
         self._caches = caches
         return loaded
+
+    def _shared(self, found: Sequence[Package], loaded: Set[str]) -> tuple[Caches, Caches]:
+        """A cache for each base that several models in torch use: by the base's key, and by each model's reference."""
+        in_torch = [model for model in found if not model.stored.is_export]
+        if len(in_torch) < 2:
+            return {}, {}
+        in_torch[0].weights  # noqa: B018 (it says what a lite install lacks)
+        from zoo.model.cache import TorsoCache, files_key
+
+        bases = {model.reference: files_key(model.stored.spec.base) for model in in_torch}
+        new = Counter(base for reference, base in bases.items() if reference not in loaded)
+        caches = {
+            base: self._caches.get(base) or TorsoCache()
+            for base, count in Counter(bases.values()).items()
+            if new[base] > 1 or (count > 1 and base in self._caches)
+        }
+        return caches, {reference: caches[base] for reference, base in bases.items() if base in caches}
+
+
+def free_memory() -> None:
+    """Let go of what loading, or a replaced model, left behind. A server of exports has no torch to ask."""
+    if "torch" in sys.modules:
+        from zoo import hardware
+
+        hardware.free_memory()
+    else:
+        gc.collect()
 
 
 def _warmed(decider: Decider, model: Package) -> Served:
@@ -149,6 +178,8 @@ def _warmed(decider: Decider, model: Package) -> Served:
     probe = decider.prepare(PROBE)
     decider.reply([probe])
     if decider.image_encoder:
+        from PIL import Image
+
         try:
             decider.image_encoder.encode([Image.new("RGB", (64, 64))])
         except (ZooError, OSError) as error:

@@ -48,13 +48,10 @@ class Server:
             require_extra(name, "serving", "serve")
         self._socket = _bind(host, port)
         try:
-            from zoo.hardware import choose_device
             from zoo.serving.pool import ModelPool
             from zoo.serving.service import Service
 
-            self.service = Service(
-                ModelPool(models, choose_device(device, precision), runtime), limits or Limits(), key
-            )
+            self.service = Service(ModelPool(models, device, precision, runtime), limits or Limits(), key)
         except BaseException:
             self._socket.close()
             raise
