@@ -13,6 +13,10 @@ def cpu_features() -> list[str]:
     return sorted(name for name, is_there in __cpu_features__.items() if is_there)
 
 
+def has_bf16() -> bool:
+    return "AVX512BF16" in cpu_features()
+
+
 def thread_count() -> int:
     """As many threads as torch would take: `OMP_NUM_THREADS`, or one for each core that this process may use."""
     if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(asked):

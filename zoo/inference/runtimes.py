@@ -21,8 +21,7 @@ from zoo.inference.compiling import (
 from zoo.model.precision import permitted
 from zoo.model.spec import Spec
 from zoo.model.stored import StoredModel
-from zoo.plugins import CheckError, Device, InputError
-from zoo.plugins.cpu import cpu_features
+from zoo.plugins import CheckError, Device, InputError, cpu
 from zoo.plugins.errors import unknown
 from zoo.plugins.hooks import Dtype
 from zoo.plugins.manager import part, working_plugins
@@ -45,20 +44,20 @@ def answering_device(
     """The device to load a package on."""
     if precision not in (known := ["auto", *get_args(Dtype)]):
         raise unknown("precision", precision, known)
-    quickest = "bf16" if "AVX512BF16" in cpu_features() else "fp32"
+    quickest = "bf16" if cpu.has_bf16() else "fp32"
     dtype = cast(Dtype, quickest if precision == "auto" else precision)
-    cpu = Device("cpu", dtype, psutil.virtual_memory().total, precision == "auto")
+    device = Device("cpu", dtype, psutil.virtual_memory().total, precision == "auto")
     if model.is_export or (runtime != "auto" and part("runtime", runtime).runs_exports):
         if name not in (None, "auto", "cpu"):
             raise InputError(f"{model.name} runs on a CPU only as an ONNX graph, and not on {name}")
-        return replace(cpu, dtype="fp32") if runtime == precision == "auto" else cpu
+        return replace(device, dtype="fp32") if runtime == precision == "auto" else device
     is_cpu = name == "cpu" or (name in (None, "auto") and not _may_have_gpu())
     if (
         runtime == "auto"
         and is_cpu
-        and choose(model, digest, permitted(model.spec, cpu, model.name))[0] != TORCH
+        and choose(model, digest, permitted(model.spec, device, model.name))[0] != TORCH
     ):
-        return cpu
+        return device
     model.weights  # noqa: B018 (it says what a lite install lacks)
     from zoo.hardware import choose_device
 
