@@ -255,7 +255,7 @@ class PackedDeltaNet(Qwen3_5GatedDeltaNet):
             plan.recurrence = Lineage(plan, self.conv_kernel_size - 1)
         recurrence = partial(_on_gpu, plan) if isinstance(plan, GpuPlan) else plan.recurrence
         # A CPU takes a tensor's last few values through other code, which rounds otherwise. Wider floats hide that.
-        wide = torch.float64 if states.is_cpu else torch.float32
+        wide = torch.float64 if states.is_cpu and not torch.compiler.is_exporting() else torch.float32
         steps, rate = self.in_proj_a(states), self.in_proj_b(states)
         decay = -self.A_log.float().exp() * functional.softplus(steps.to(wide) + self.dt_bias).float()
         output = recurrence(self, self.in_proj_qkv(states), decay, rate.to(wide).sigmoid().to(rate.dtype))

@@ -55,6 +55,9 @@ class QwenTorso(Torso):
         """Positions have a text axis and three rotary ones. An image advances those by its longer side."""
         import numpy as np
 
+        if not batch.images:
+            inputs = super().inputs(batch)
+            return {**inputs, "position_ids": inputs["position_ids"][:, None].repeat(1, 4)}
         axes = np.repeat(batch.positions[:, None], 4, axis=1)
         for start, image in batch.images:
             if image.grid:
@@ -62,6 +65,11 @@ class QwenTorso(Torso):
                 axes[start:stop, 1:] = axes[start, 1] + np.indices((1, *image.grid)).reshape(3, -1).T
                 axes[stop:end_of_tree, 1:] += max(image.grid) - len(image.values)
         return {**super().inputs(batch), "position_ids": self.tensor(axes)}
+
+    def traced_recurrence(self, *arguments: Any) -> torch.Tensor:
+        from zoo.bases._traced_deltanet import recurrence
+
+        return recurrence(*arguments)
 
     def run(self, **inputs: Any) -> torch.Tensor:
         inputs["position_ids"] = inputs["position_ids"].permute(2, 0, 1)

@@ -9,9 +9,9 @@ from functools import cached_property
 from typing import Any
 
 from zoo.parts.onnx_runtime import open_session
-from zoo.plugins import Device, InputError
+from zoo.plugins import Device
 from zoo.plugins.cpu import thread_count
-from zoo.plugins.errors import first_line, require_extra
+from zoo.plugins.errors import ExportError, first_line, require_extra
 from zoo.plugins.graph import MODEL, Arrays, GraphRuntime
 from zoo.plugins.runtime import Runnable
 
@@ -81,7 +81,7 @@ class OpenVinoRuntime(GraphRuntime):
         try:
             torso = openvino.Core().read_model(unconverted)
         except Exception as error:  # its reader has errors of many classes
-            raise InputError(f"OpenVINO cannot run {model.name}: {first_line(error)}") from error
+            raise ExportError(f"its reader refuses the graph: {_cause(error)}") from error
         _drop_nan_guards(torso)
         openvino.save_model(torso, model.compiled / TORSO, compress_to_fp16=False)
         del torso  # it maps the files
@@ -98,6 +98,12 @@ class OpenVinoRuntime(GraphRuntime):
         given = [inputs[name] for name in self._torso_inputs]
         inputs[STATES] = self._request.infer(given, share_inputs=True, share_outputs=True)[0]
         return self._head.run(None, {name: inputs[name] for name in self._head_inputs})
+
+
+def _cause(error: Exception) -> str:
+    return next(
+        (line.strip("- ") for line in str(error).splitlines() if "No conversion" in line), first_line(error)
+    )
 
 
 def _without_blocks(graph: Any) -> None:

@@ -9,9 +9,12 @@ The graph takes trees laid end to end, as a torso does. Its inputs:
     mask            [trees, queries, keys]    wherever this is true.
     offsets         [trees, queries, keys]    Each key's position less its query's, if the torso has a position bias.
     places          [tokens]                  Where each token stands in the flattened `queries`.
-    paths           [paths, length]           For a recurrent torso, or one that cannot pack: each question behind its
-    path_mask       [paths, length]           state, which of those tokens are not padding,
-    path_places     [tokens]                  and where each token stands in the flattened `paths`.
+    rows, row_mask  [trees, length]           For a torso that cannot pack: these and `places` replace the five above.
+    trunks          [trees, length]           For a recurrent torso: the tokens of each trunk, padded with -1,
+    branches        [branches, length]        those of each branch,
+    branch_trees    [branches]                the tree of each branch,
+    part_places     [tokens]                  where each token stands in the flattened `trunks` and `branches`,
+    earlier         [tokens]                  and the token that it follows, or -1.
     pooling         [spans, tokens]           The weight of each token in the mean of each span.
     known           [known, width]            More spans' means, from earlier calls.
     reads           [reads, spans + known]    The weight of each span in each question's query.
@@ -55,7 +58,7 @@ class Graph:
     windows: Sequence[int | None]
     """The sliding windows of its attention layers, with None for full attention. Empty if it cannot pack."""
     has_bias: bool = False
-    has_paths: bool = False
+    is_recurrent: bool = False
     most_options: int | None = None
     longest_whole: int = SHORT
     """A tree of up to this many tokens is one block."""
@@ -68,25 +71,19 @@ class Graph:
         (folder / DESCRIPTION).write_text(json.dumps(asdict(self), indent=2) + "\n", encoding="utf-8")
 
     def torso_inputs(self, batch: Batch) -> Arrays:
-        """The inputs from `ids` to `path_places`, for trees of one `padded_size`."""
-        inputs: Arrays = {"ids": batch.ids, "positions": batch.positions}
-        if self.windows:
-            inputs |= self._attention_inputs(batch)
-        if self.has_paths:
-            paths = [np.concatenate([trunk, branch]) for trunk, some in batch.parts() for branch in some]
-            size = padded_size(max(map(len, paths)))
-            tokens = np.stack([np.pad(path, (0, size - len(path)), mode="edge") for path in paths])
-            inputs["paths"], inputs["path_places"] = tokens, np.unique(tokens, return_index=True)[1]
-            inputs["path_mask"] = np.arange(size) < np.array([len(path) for path in paths])[:, None]
-        return inputs
+        """The inputs from `ids` to `earlier`, for trees of one `padded_size`."""
+        slots = batch.bounds[:-1, None] + np.arange(padded_size(len(batch.trees[0])))
+        rows, real = np.minimum(slots, batch.bounds[1:, None] - 1), slots < batch.bounds[1:, None]
+        inputs: Arrays = {"ids": batch.ids, "places": real.ravel().nonzero()[0]}
+        if not self.windows:
+            return inputs | {"rows": rows, "row_mask": real}
+        inputs |= self._attention_inputs(batch, rows, real)
+        return inputs | _recurrence_inputs(batch) if self.is_recurrent else inputs
 
-    def _attention_inputs(self, batch: Batch) -> Arrays:
-        starts, stops = batch.bounds[:-1, None], batch.bounds[1:, None]
-        size = padded_size(len(batch.trees[0]))
-        slots = starts + np.arange(size)
-        rows, real = np.minimum(slots, stops - 1), slots < stops
+    def _attention_inputs(self, batch: Batch, rows: Ints, real: Any) -> Arrays:
+        size = rows.shape[1]
         queries = rows[None] if size <= self.longest_whole else rows.reshape(-(-size // BLOCK), 1, -1)
-        inputs: Arrays = {"queries": queries, "places": real.ravel().nonzero()[0]}
+        inputs: Arrays = {"positions": batch.positions, "queries": queries}
         for window in self.windows:
             if len(queries) == 1:
                 keys, blocks = rows, np.array([0, size])
@@ -113,6 +110,25 @@ class Graph:
         head = {"known": np.zeros((1, self.width), np.float32), "options": _ONE, "owners": _ONE}
         head["reads"] = np.zeros((1, len(spans) + 1), np.float32)
         return {**self.torso_inputs(batch), "pooling": pooling, **head}
+
+
+def _recurrence_inputs(batch: Batch) -> Arrays:
+    def padded(parts: Sequence[Ints]) -> Ints:
+        length = max(1, *map(len, parts))
+        return np.stack([np.pad(part, (0, length - len(part)), constant_values=-1) for part in parts])
+
+    trees, earlier = list(batch.parts()), np.arange(len(batch)) - 1
+    for trunk, branches in trees:
+        earlier[trunk[:1]] = -1
+        earlier[[branch[0] for branch in branches]] = trunk[-1] if len(trunk) else -1
+    trunks, branches = padded([trunk for trunk, _ in trees]), padded([b for _, some in trees for b in some])
+    return {
+        "trunks": trunks,
+        "branches": branches,
+        "branch_trees": batch.tree[branches[:, 0]],
+        "part_places": np.concatenate([trunks, branches], axis=None).argsort()[-len(batch) :],
+        "earlier": earlier,
+    }
 
 
 def suffix_of(window: int | None) -> str:
@@ -184,7 +200,7 @@ class GraphRuntime(Runtime):
         for item in items:
             by_size.setdefault(padded_size(len(item.tree)), []).append(item)
         for size, alike in by_size.items():
-            shares = size <= SHORT and not (self.graph.has_paths and self.graph.causal)
+            shares = size <= SHORT
             yield from by_budget(((item, len(item.tree)) for item in alike), self.pass_tokens * shares)
 
     def _run(self, items: Sequence[Wanted], inputs: Arrays) -> Sequence[Floats]:

@@ -44,6 +44,8 @@ class Torso:
     """The names of parameters that only stand in for weights kept elsewhere, so that no method trains them."""
     position_bias: Any = None
     """In a family that has one, a method that gives the `bias` of a `Plan`."""
+    traced_recurrence: Any = None
+    """For the export of a recurrent torso: a plan's `recurrence`, with the graph's inputs as its first argument."""
 
     def __init__(self, model: Any, base: Base) -> None:
         self.model, self.base = model, base

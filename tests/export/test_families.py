@@ -6,18 +6,38 @@ import numpy as np
 import pytest
 
 import zoo
+from tests.architectures import FIELDS
 from tests.support import QUESTIONS, probabilities
-from tests.tiny import TEXT
+from tests.tiny import CONFIGS, TEXT, write_checkpoint
+from zoo.conformance import tiny_checkpoint
 
 MODELS = {
-    "llama": {"max_steps": 4},
+    "llama": {},
     "bert": {"layout": "separate"},
     "mpnet": {"head": "bilinear"},
     "modernbert": {},
     "t5": {},
-    "gemma": {},
+    "deberta-v2": {},
+    "gemma4": {},
     "qwen": {},
 }
+FEW_GEMMA_LAYERS = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+}
+
+
+@pytest.fixture
+def package(trained, checkpoint, family):
+    """Gemma has each kind of layer once, since tracing takes a second a layer. DeBERTa cannot pack."""
+    folder = checkpoint("llama").with_name(family)
+    if family == "gemma4":
+        gemma = CONFIGS["gemma"]
+        write_checkpoint(folder, family, gemma | {"text_config": gemma["text_config"] | FEW_GEMMA_LAYERS})
+    elif family in FIELDS and family not in CONFIGS:
+        tiny_checkpoint(folder, family, **FIELDS[family], max_position_embeddings=1024)
+    return trained(family, **MODELS[family])
 
 
 def requests(longest):
@@ -37,13 +57,17 @@ def flat(replies):
 
 
 @pytest.mark.parametrize("family", MODELS)
-def test_both_runtimes_give_torchs_answers(trained, family):
-    folder, asked = trained(family, **MODELS[family]), requests(170)
+def test_both_runtimes_give_torchs_answers(package, family):
+    folder, asked = package, requests(170)
     expected = flat(zoo.load(folder, runtime="torch").decide_many(asked))
     zoo.pack(folder, "export", format="onnx")
-    for runtime in ("onnx", "openvino"):
+    if family == "qwen":
+        with pytest.raises(zoo.InputError, match=r"cannot run in openvino.*LinearAttention"):
+            zoo.load("export", runtime="openvino")
+    for runtime in ["onnx"] if family == "qwen" else ["onnx", "openvino"]:
         model = zoo.load("export", runtime=runtime)
         assert model.torso is None
         assert flat(model.decide_many(asked)) == pytest.approx(expected, abs=1e-4)
-        assert flat(map(model.decide_many, asked[:4])) == pytest.approx(expected[: len(flat(model.decide_many(asked[:4])))], abs=1e-4)
+        alone = flat(map(model.decide_many, asked[:4]))
+        assert alone == pytest.approx(expected[: len(alone)], abs=1e-4)
     assert np.ptp(expected) > 0.1

@@ -1,7 +1,8 @@
 """Tracing a model's own torso and head, on tensors that stand for a batch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
@@ -12,6 +13,7 @@ from zoo.plugins.batch import Batch, Tree
 from zoo.plugins.graph import Graph, suffix_of
 from zoo.plugins.network import Network
 from zoo.plugins.reading import Wanted
+from zoo.plugins.torso import Torso
 
 OPSET = 23
 Tensors = Mapping[str, torch.Tensor]
@@ -22,15 +24,16 @@ class TracedBatch:
     """What `Torso.inputs` reads of a batch."""
 
     ids: torch.Tensor
-    positions: torch.Tensor
+    positions: torch.Tensor | None
     images: Any = ()
 
 
 class TracedPlan:
     """A plan whose attention is one node of the graph. `fusing` says what that node does."""
 
-    def __init__(self, inputs: Tensors, bias: Any) -> None:
-        self.inputs, self.bias, self._masks = inputs, bias, dict[int | None, torch.Tensor]()
+    def __init__(self, inputs: Tensors, torso: Torso) -> None:
+        self.inputs, self.bias, self._masks = inputs, torso.position_bias, dict[int | None, torch.Tensor]()
+        self.recurrence = torso.traced_recurrence and partial(torso.traced_recurrence, inputs)
 
     def mask(self, window: int | None) -> torch.Tensor:
         """[trees, heads or 1, queries, keys]: true where a query sees a key, or with a bias, what is added."""
@@ -93,29 +96,29 @@ class TracedNetwork(nn.Module):
     def states(self, inputs: Tensors, plan: TracedPlan | None = None) -> torch.Tensor:
         """The state of every token, [tokens, width]."""
         torso: Any = self.network.torso
-        arguments = torso.inputs(TracedBatch(inputs["ids"], inputs["positions"]))
+        arguments = torso.inputs(TracedBatch(inputs["ids"], inputs.get("positions")))
         if torso.packs:
-            plan = plan or TracedPlan(inputs, torso.position_bias)
+            plan = plan or TracedPlan(inputs, torso)
             return torso.run(**{name: x[None] for name, x in arguments.items()}, plan=plan).squeeze(0)
-        rows = {name: x[inputs["paths"]] for name, x in arguments.items()}
-        states = torso.run(**rows, attention_mask=inputs["path_mask"].long())
-        return states.flatten(0, 1).index_select(0, inputs["path_places"])
+        rows = {name: x[inputs["rows"]] for name, x in arguments.items()}
+        states = torso.run(**rows, attention_mask=inputs["row_mask"].long())
+        return states.flatten(0, 1).index_select(0, inputs["places"])
 
 
 def describe(network: Network) -> Graph:
-    torso, batch = network.torso, Batch([Tree.plain([0, 0, 0])])
-    has_paths, plan = torso.is_recurrent or not torso.packs, _Windows({}, torso.position_bias)
-    if torso.packs:
-        inputs = Graph(torso.width, torso.causal, [], has_paths=has_paths).torso_inputs(batch)
-        plan.inputs = {name: torch.from_numpy(array) for name, array in inputs.items()}
-        TracedNetwork(network, []).states(plan.inputs, plan)
-    most = network.heads[0].most_options
-    return Graph(torso.width, torso.causal, list(plan._masks), bool(torso.position_bias), has_paths, most)
+    torso, most = network.torso, network.heads[0].most_options
+    graph = Graph(torso.width, torso.causal, [None], bool(torso.position_bias), torso.is_recurrent, most)
+    if not torso.packs:
+        return replace(graph, windows=[])
+    inputs = graph.torso_inputs(Batch([Tree.plain([0, 0, 0])]))
+    plan = _Windows({name: torch.from_numpy(array) for name, array in inputs.items()}, torso)
+    TracedNetwork(network, []).states(plan.inputs, plan)
+    return replace(graph, windows=list(plan._masks))
 
 
 def trace(network: Network, graph: Graph) -> ir.Model:
     """The graph as torch writes it. Every size in the example differs from the others, and from 0 and 1."""
-    trees = [Tree.plain([0] * size) for size in (5, 7, 9)]
+    trees = [Tree.branching([0] * size, [[0] * 2, [0] * 5]) for size in (2, 4, 7)]
     example = graph.inputs([Wanted(tree, False, {(0, 1): 0, (1, 3): 0}) for tree in trees])
     tensors = {name: torch.from_numpy(array) for name, array in example.items()}
     options = torch.tensor([0, 0, 1, 1, 2, 2, 3, 3, 3, 3])

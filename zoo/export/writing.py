@@ -29,13 +29,15 @@ def write_graph(network: Network, folder: Path) -> None:
     head, torso = network.heads[0], network.torso
     if head.reads_tokens or type(head).temper is not Head.temper:
         raise ExportError(f"its head, {head.spec.kind}, runs Python for each question")
-    if not torso.pads:
-        raise ExportError("its torso can neither pack nor pad rows")
     if torso.width == 1:
         raise ExportError(
             "its base scores each option by code of its own, and not by states that a head reads"
         )
-    if network.image_encoder:
+    if not torso.packs and (torso.causal or not torso.pads):
+        raise ExportError("its torso cannot pack rows, and is not an encoder whose rows can be padded")
+    if torso.is_recurrent and not torso.traced_recurrence:
+        raise ExportError("its torso is recurrent, and its plugin gives no `traced_recurrence`")
+    if network.image_encoder and network.image_encoder.spec.tower:
         raise ExportError("it takes images")
     try:
         with torch.no_grad(), _quiet():

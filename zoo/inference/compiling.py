@@ -20,7 +20,7 @@ from zoo.model.spec import Agreement
 from zoo.model.stored import StoredModel
 from zoo.plugins import Device
 from zoo.plugins.cpu import cpu_features
-from zoo.plugins.errors import ExportError, distribution, require_extra
+from zoo.plugins.errors import ExportError, distribution, error_context, require_extra
 from zoo.plugins.layout import batches
 from zoo.plugins.manager import part, part_fingerprints
 from zoo.plugins.runtime import Runnable, Runtime
@@ -85,36 +85,35 @@ class Compiler:
         return Runnable(self.name, load, lambda: self.samples().for_calibration(), lambda: self.export)
 
     def _kept(self, step: Artifact | None, build: Callable[[Path], None]) -> Path:
-        if step:
-            step.run(build)
-            return step.folder
-        folder = Path(tempfile.mkdtemp(prefix="zoo-"))
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        build(folder)
-        return folder
+        """The folder that `build` filled. A refusal is kept as well, so that `auto` does not try again."""
 
-    @cached_property
-    def export(self) -> Path:
-        """The folder of the graph. A refusal is kept as well, so that `auto` does not try again."""
-        if isinstance(self.model, StoredModel) and self.is_export:
-            return self.model.folder
-
-        def build(folder: Path) -> None:
+        def attempt(folder: Path) -> None:
             try:
-                self.write_graph(folder)
+                build(folder)
             except ExportError as error:
                 shutil.rmtree(folder)
                 folder.mkdir()
                 (folder / REFUSAL).write_text(str(error), encoding="utf-8")
 
-        folder = self._kept(self.stored and export_step(*self.stored), build)
+        if step:
+            step.run(attempt)
+            folder = step.folder
+        else:
+            attempt(folder := Path(tempfile.mkdtemp(prefix="zoo-")))
+            weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         if (folder / REFUSAL).is_file():
-            raise ExportError(
-                f"{self.name} has no ONNX graph: {(folder / REFUSAL).read_text(encoding='utf-8')}"
-            )
+            raise ExportError((folder / REFUSAL).read_text(encoding="utf-8"))
         return folder
 
-    def write_graph(self, folder: Path) -> None:
+    @cached_property
+    def export(self) -> Path:
+        """The folder of the graph."""
+        if isinstance(self.model, StoredModel) and self.is_export:
+            return self.model.folder
+        with error_context(f"{self.name} cannot be exported to ONNX"):
+            return self._kept(self.stored and export_step(*self.stored), self._write_graph)
+
+    def _write_graph(self, folder: Path) -> None:
         if isinstance(self.model, StoredModel):
             self.model.weights  # noqa: B018 (it says what a lite install lacks)
         for library in ("onnxscript", "onnx_ir"):
@@ -138,14 +137,15 @@ class Compiler:
             return runnable, None
 
         def build(folder: Path) -> None:
-            self.export  # noqa: B018 (a refusal comes before the notice)
             logger.info(f"Compiling {self.name} for {runtime} in {device.dtype}, once")
             kind, inside = part("runtime", runtime), replace(runnable, compiled=folder)
             kind.compile(inside, device)
             check = self._check(kind(inside, device), device)
             (folder / CHECK).write_text(check.model_dump_json(), encoding="utf-8")
 
-        folder = self._kept(self.stored and compiled_step(*self.stored, runtime, device), build)
+        self.export  # noqa: B018 (its refusal is not this runtime's)
+        with error_context(f"{self.name} cannot run in {runtime}"):
+            folder = self._kept(self.stored and compiled_step(*self.stored, runtime, device), build)
         return replace(runnable, compiled=folder), read_check(folder)
 
     def _check(self, runtime: Runtime, device: Device) -> Agreement:

@@ -29,8 +29,8 @@ from zoo.plugins.runtime import Runtime
 from zoo.progress import warn_once
 
 TORCH = "torch"
-LARGEST_COMPILED = 500_000_000
-"""`auto` compiles no model of more weights: its graph would take gigabytes of disk, and minutes."""
+LARGEST_COMPILED = 250_000_000
+"""`auto` compiles no model of more weights: that would take minutes and gigabytes, and gain little."""
 
 
 def weight_count(spec: Spec) -> int:
@@ -88,13 +88,14 @@ def choose(model: StoredModel, digest: str, device: Device) -> tuple[str, str | 
     spec, wanted = model.spec, None
     if device.is_gpu or spec.vision or weight_count(spec) > LARGEST_COMPILED or not installed("onnxscript"):
         return TORCH, None
-    for name in by_preference(device):
+    export = export_step(model, digest)
+    for name in [] if (export.folder / REFUSAL).is_file() else by_preference(device):
         step = compiled_step(model, digest, name, device)
-        if not step.is_done:
+        if not (step.is_done and export.is_done):
             wanted = wanted or name
-        elif read_check(step.folder).passes(device.dtype):
+        elif not (step.folder / REFUSAL).is_file() and read_check(step.folder).passes(device.dtype):
             return name, wanted
-    return TORCH, None if wanted and (export_step(model, digest).folder / REFUSAL).is_file() else wanted
+    return TORCH, wanted
 
 
 def for_export(device: Device) -> str:

@@ -13,6 +13,7 @@ from zoo.packages.model_store import record_seen
 from zoo.packages.probes import PROBES, Probes, replay_probes
 from zoo.packages.writing import seal
 from zoo.plugins.questions import Question
+from zoo.progress import logger
 
 
 def exported(model: Package, scratch: Path, license: str | None) -> Package:
@@ -27,6 +28,9 @@ def exported(model: Package, scratch: Path, license: str | None) -> Package:
         shutil.copyfile(model.folder / PROBES, folder / PROBES)
     else:
         Probes.of(model.weights).write(folder)
+    if spec.vision and not spec.vision.tower:
+        logger.warning(f"The export will refuse images: {spec.base.name}'s own tower has no ONNX graph")
+        spec = spec.model_copy(update={"vision": None, "image_temperatures": {}})
     # The graph holds the base's weights, so a folder of this machine need not be named.
     spec = spec.with_files(lambda files: files if files.revision else moved(files, files.name))
     record = model.record | {"exported_from": model.digest} | ({"license": license} if license else {})
