@@ -8,12 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
+from zoo.plugins.errors import ExportError
 from zoo.plugins.hooks import Device, Dtype
 
 if TYPE_CHECKING:
     from zoo.plugins.layout import Prompt
     from zoo.plugins.network import Network
     from zoo.plugins.questions import Floats
+
+
+def _no_graph() -> Path:
+    raise ExportError("the model is still being trained")
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,7 @@ class Runnable:
     """Loads the torch module from tokens to logits: in the device's dtype, or in fp32 for int8."""
     sample: Callable[[], list[Prompt]]
     """Gives a few made-up prompts, for tracing or for calibrating a quantiser."""
-    export: Callable[[], Path]
+    export: Callable[[], Path] = _no_graph
     """Gives the folder of its ONNX graph, which is written at the first call and kept on disk."""
     shares_weights: bool = False
     """Whether other loaded models use the torso's tensors, so that copying them would waste memory."""
