@@ -70,7 +70,9 @@ class Plugin:
 
     @cached_property
     def _source(self) -> bytes | None:
-        """Of its whole package. None unless all of that is plain Python files."""
+        """Of its whole package, or of a built-in one's own module. None unless that is plain Python files."""
+        if self.origin == BUILT_IN and (own := find_spec(self.module_name)) and own.origin:
+            return Path(own.origin).read_bytes()
         top = self.module_name.partition(".")[0]
         spec = None if top in sys.modules else find_spec(top)
         if not spec or not spec.origin or not Path(spec.origin).is_file():

@@ -13,7 +13,7 @@ Pooling = Literal["first", "last", "mean"]
 class Frozen(BaseModel):
     """An immutable record that refuses unknown keys."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
 
 class PromptSpec(Frozen):

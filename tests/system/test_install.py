@@ -27,7 +27,7 @@ def run(*command, **options):
 @pytest.fixture(scope="module")
 def clone(tmp_path_factory):
     origin, clone = tmp_path_factory.mktemp("origin"), tmp_path_factory.mktemp("clone")
-    for name in (*PARTS, "pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+    for name in (*PARTS, "lite", "pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         if (ROOT / name).is_dir():
             shutil.copytree(ROOT / name, origin / name, True, shutil.ignore_patterns("__pycache__"))
         else:
@@ -56,10 +56,12 @@ class Environment:
         return run(self.scripts / "zoo", *arguments)
 
 
-@pytest.mark.parametrize("route", ["folder", "git", "editable"])
+@pytest.mark.parametrize("route", ["folder", "git", "editable", "lite", "lite-git"])
 def test_an_installed_copy_is_whole_and_adds_one_top_level_name(tmp_path, clone, route):
     new = Environment(tmp_path / "venv")
-    new.install(*{"folder": [clone], "git": [f"git+{clone.as_uri()}"], "editable": ["-e", clone]}[route])
+    targets = {"folder": [clone], "git": [f"git+{clone.as_uri()}"], "editable": ["-e", clone]}
+    targets |= {"lite": [clone / "lite"], "lite-git": [f"git+{clone.as_uri()}#subdirectory=lite"]}
+    new.install(*targets[route])
 
     assert {path.name for path in new.site.iterdir() if path.suffix not in (".pth", ".dist-info")} == {"zoo"}
     shown = json.loads(new.zoo("show", "qwen3.5-2b", "--json"))

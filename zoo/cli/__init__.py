@@ -1,5 +1,7 @@
 """The `zoo` command: a thin skin. Commands import what they need when they run, so help stays quick."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -37,6 +39,7 @@ for commands in (training, ranking, refining, models, sharing, serving, registry
 app.add_typer(data.app, name="data")
 app.add_typer(plugins.app, name="plugin")
 complete_names(app)
+atexit.register(gc.freeze)  # or Python searches every library's objects for cycles before it exits
 
 
 @contextmanager

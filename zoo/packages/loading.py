@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from zoo.data.splits import SeenRows
-from zoo.files import file_digest
+from zoo.files import file_digest, is_file
 from zoo.model.spec import MANIFEST, read_spec
 from zoo.model.stored import StoredModel
 from zoo.packages.archive import unpack
@@ -132,7 +132,9 @@ def find_model(model: str | Path, registry: Registry | None = None) -> Package:
 
     A base stands for the model that it is with no training. A model's name hides a base's.
     """
-    registry, text = registry or read_registry(), str(model)
+    text = str(model)
+    is_package_path = (isinstance(model, Path) or "/" in text) and is_file(Path(text, MANIFEST))
+    registry = registry or (Registry() if is_package_path else read_registry())  # no name has a slash
     name, _, prefix = text.rpartition("@")
     kind = ref_kind(model, registry.candidates)
     if kind == "name":

@@ -4,8 +4,6 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-import tomlkit
-
 from zoo.data.tables.schema import Label
 from zoo.files import atomic_write
 from zoo.plugins.errors import InputError
@@ -58,6 +56,8 @@ def _completed(name: str, raw: Any) -> Any:
 
 
 def write_questions(path: Path, labels: dict[str, Label]) -> None:
+    import tomlkit
+
     document = tomlkit.document()
     for name, label in labels.items():
         table = tomlkit.table()
