@@ -1,6 +1,5 @@
 """The runtime `onnx`: a model's graph in ONNX Runtime, which is imported when it is used."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +7,12 @@ from zoo.plugins import Device
 from zoo.plugins.cpu import cpu_features, thread_count
 from zoo.plugins.errors import require_extra
 from zoo.plugins.graph import MODEL, Arrays, GraphRuntime
+from zoo.plugins.libraries import import_onnxruntime
 from zoo.plugins.runtime import Runnable
 
 
 def open_session(graph: Path | bytes, threads: int | None = None) -> Any:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it is read once, when the library starts
-    library = require_extra("onnxruntime", "Running an ONNX graph", "onnx")
-    library.disable_telemetry_events()  # for the builds that report through Windows
+    library = import_onnxruntime()
     options = library.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads or thread_count(), 3
     options.enable_mem_pattern = False  # it would keep a plan for every shape

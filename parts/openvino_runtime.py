@@ -3,7 +3,6 @@
 The head runs in ONNX Runtime, because OpenVINO has no lasting way to keep a part of a bf16 graph in fp32.
 """
 
-import sys
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -13,23 +12,12 @@ from zoo.plugins import Device
 from zoo.plugins.cpu import thread_count
 from zoo.plugins.errors import ExportError, first_line, require_extra
 from zoo.plugins.graph import MODEL, Arrays, GraphRuntime
+from zoo.plugins.libraries import import_openvino
 from zoo.plugins.runtime import Runnable
 
 TORSO, HEAD, STATES = "torso.xml", "head.onnx", "states"
 LONGEST = 4096
 """A longer tree runs in ONNX Runtime, block by block and in fp32, so that its mask need not be a square."""
-
-
-def import_openvino() -> Any:
-    """Import it without its model converter, whose import reports to its makers. Others may still import that."""
-    converter = "openvino.tools.ovc"
-    if "openvino" in sys.modules or converter in sys.modules:
-        return require_extra("openvino", "The runtime openvino", "openvino")
-    sys.modules[converter] = None  # type: ignore[assignment]
-    try:
-        return require_extra("openvino", "The runtime openvino", "openvino")
-    finally:
-        del sys.modules[converter]
 
 
 class OpenVinoRuntime(GraphRuntime):

@@ -36,7 +36,7 @@ def package(trained, checkpoint, family):
         gemma = CONFIGS["gemma"]
         write_checkpoint(folder, family, gemma | {"text_config": gemma["text_config"] | FEW_GEMMA_LAYERS})
     elif family in FIELDS and family not in CONFIGS:
-        tiny_checkpoint(folder, family, **FIELDS[family], max_position_embeddings=1024)
+        tiny_checkpoint(folder, family, **FIELDS[family], max_position_embeddings=2048)
     return trained(family, **MODELS[family])
 
 

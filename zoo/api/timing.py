@@ -20,6 +20,7 @@ class BaseTimings(TypedDict):
     training: NotRequired[dict[str, Any]]
     serving: NotRequired[dict[str, Any]]
     starting: NotRequired[dict[str, Any]]
+    runtimes: NotRequired[dict[str, Any]]
 
 
 class BenchResult(TypedDict):
@@ -60,12 +61,13 @@ def run_bench(
     profile: bool = False,
     device: str | None = None,
     precision: str = "auto",
+    runtime: str = "auto",
 ) -> BenchResult:
     """Time inference, training, serving and start-up, beside the peer, `strands-decider`.
 
     Args:
         base: One base or several. By default, the last of the starter bake-off.
-        parts: Which of `inference`, `training`, `serving` and `starting` to time.
+        parts: Which of `inference`, `training`, `serving`, `starting` and `runtimes` to time.
         random: Whether to give the large bases random weights, and download nothing for them.
         layers: A depth at which to time a cut as well.
         data: The name or path of the rows that training is timed on.
@@ -77,6 +79,7 @@ def run_bench(
         profile: Whether to report where the time goes.
         device: `cpu`, `cuda`, `cuda:1` and so on. By default, a GPU if there is one.
         precision: `auto`, `fp32` or `bf16`.
+        runtime: What answers. `auto` is the one that a busy model ends up in; only `torch` can be profiled.
     """
     result = bench(
         listed(base),
@@ -91,6 +94,7 @@ def run_bench(
         profiles=profile,
         device=device,
         precision=precision,
+        runtime=runtime,
         **column_keys(locals()),
     )
     return cast(BenchResult, result)

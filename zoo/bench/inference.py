@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from statistics import median
 from typing import Any
@@ -10,6 +11,7 @@ from zoo.bench.processes import Process
 from zoo.bench.subject import COMPACT, PEER, ZOO, Subject
 from zoo.bench.workloads import workloads
 from zoo.hardware import matmul_rate
+from zoo.inference.runtimes import TORCH
 from zoo.plugins.manager import part
 from zoo.progress import logger
 from zoo.scoring.timing import interleaved, ratio
@@ -43,6 +45,11 @@ def time_inference(subject: Subject, rounds: int, profiles: bool) -> dict[str, A
         jobs = {name: partial(_ask, process) for name, process in processes.items()}
         jobs[COMPACT] = partial(_ask, processes[ZOO], compact=True)
         results = {}
+        runtimes = {
+            name: subject.runtime(replace(device, dtype="int8") if name == INT8 else device)
+            for name in (ZOO, INT8)
+            if name in jobs
+        }
         for workload in spare:
             logger.info(f"Timing {subject.base.name}: {workload}")
             for warm_up in warm_ups:
@@ -50,13 +57,13 @@ def time_inference(subject: Subject, rounds: int, profiles: bool) -> dict[str, A
                     job(warm_up[workload])
             inputs = [draw[workload] for draw in drawn[: timed if workload == "short" else rounds]]
             results[workload] = _compare(subject, jobs, inputs)
-            for name in processes.keys() & {ZOO, INT8} if profiles else ():
+            for name in [name for name, runtime in runtimes.items() if profiles and runtime == TORCH]:
                 found = _ask(processes[name], spare[workload], profile=True)
                 results[workload].setdefault("profiles", {})[name] = found
         for name, process in processes.items():
             loaded, now = memory[name], process.memory()
             memory[name] = loaded and now and {"loaded_mb": loaded["now_mb"], "peak_mb": now["peak_mb"]}
-    return {"workloads": results, "memory": memory}
+    return {"workloads": results, "memory": memory, "runtimes": runtimes}
 
 
 def _can_add_int8(subject: Subject) -> bool:

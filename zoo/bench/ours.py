@@ -5,6 +5,8 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
+from timeit import repeat, timeit
 from typing import Any
 
 Handler = Callable[[dict[str, Any]], Any]
@@ -16,12 +18,12 @@ KINDS_OF_WORK = {
 }
 
 
-def answering(package: str, device: str, precision: str, compact: dict[str, Any]) -> Handler:
+def answering(package: str, device: str, precision: str, compact: dict[str, Any], runtime: str) -> Handler:
     from zoo.model.prompts import PromptEncoder
     from zoo.packages.loading import load
     from zoo.plugins.specs import PromptSpec
 
-    model = load(package, device=device, precision=precision)
+    model = load(package, device=device, precision=precision, runtime=runtime)
     other = object.__new__(type(model))  # around the same runtime; a copy would load another
     vars(other).update(vars(model))
     other.prompt_encoder = PromptEncoder(PromptSpec(**compact), model.prompt_encoder.tokens)
@@ -31,6 +33,22 @@ def answering(package: str, device: str, precision: str, compact: dict[str, Any]
         return [reply.model_dump() for reply in replies]
 
     return handle
+
+
+def requesting(package: str, device: str, precision: str, runtime: str) -> Handler:
+    """The seconds that each text takes, as one request."""
+    from zoo.packages.loading import load
+
+    model = load(package, device=device, precision=precision, runtime=runtime)
+    return lambda message: [timeit(partial(model.decide, text), number=1) for text in message["texts"]]
+
+
+def bare(folder: str, device: str, precision: str, runtime: str, causal: bool) -> Handler:
+    """The seconds that as many tokens take through a bare torso."""
+    from zoo.bench.bare import bare_torso
+
+    of_length = bare_torso(Path(folder), runtime, precision, causal)
+    return lambda message: repeat(of_length(message["tokens"]), number=1, repeat=len(message["texts"]))
 
 
 def training(
@@ -85,7 +103,9 @@ def profiled(work: Callable[[], Any]) -> dict[str, float]:
 
 def main(role: str, arguments: str) -> None:
     answers, sys.stdout = sys.stdout, sys.stderr
-    roles: dict[str, Callable[..., Handler]] = {"answering": answering, "training": training}
+    roles: dict[str, Callable[..., Handler]] = {
+        role.__name__: role for role in (answering, requesting, bare, training)
+    }
     handle = roles[role](**json.loads(arguments))
     for line in sys.stdin:
         message = json.loads(line)

@@ -11,6 +11,7 @@ import torch
 
 from zoo.bakeoff.plan import STARTER
 from zoo.bench.inference import time_inference
+from zoo.bench.runtimes import time_runtimes
 from zoo.bench.serving import time_serving
 from zoo.bench.stand_in import write_stand_in
 from zoo.bench.starting import time_starting
@@ -25,7 +26,7 @@ from zoo.registry import read_registry
 from zoo.registry.bases import NamedBase, pin
 from zoo.training.config import shape_of
 
-PARTS = ("inference", "training", "serving", "starting")
+PARTS = ("inference", "training", "serving", "starting", "runtimes")
 ROWS_PER_STEP = {"cpu": 32, "gpu": 320}
 
 
@@ -43,6 +44,7 @@ def bench(
     profiles: bool = False,
     device: str | None = None,
     precision: str = "auto",
+    runtime: str = "auto",
     **columns: Any,
 ) -> dict[str, Any]:
     """With `random`, a base that has a `stand_in` is built from it, with no network."""
@@ -69,7 +71,7 @@ def bench(
                 if is_random
                 else base.pinned
             )
-            subject = Subject(files, shape_of(base).layers, layers, chosen, folder, peer)
+            subject = Subject(files, shape_of(base).layers, layers, chosen, folder, peer, runtime)
             free_memory()
             timers = {
                 "inference": partial(time_inference, subject, rounds, profiles),
@@ -78,6 +80,7 @@ def bench(
                 ),
                 "serving": partial(time_serving, subject, rounds),
                 "starting": partial(time_starting, subject, rounds),
+                "runtimes": partial(time_runtimes, subject, rounds),
             }
             facts: dict[str, Any] = {
                 "random": is_random,

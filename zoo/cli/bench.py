@@ -7,7 +7,7 @@ import typer
 
 import zoo
 from zoo.cli.columns import column_options
-from zoo.cli.common import AsJson, DeviceOption, Precision, emit, print_table
+from zoo.cli.common import AsJson, DeviceOption, Precision, Runtime, emit, print_table
 from zoo.markdown import number
 from zoo.plugins.errors import CheckError
 
@@ -21,7 +21,7 @@ def bench(
         list[str] | None, typer.Option(help="May be repeated. By default, the starter bake-off's last.")
     ] = None,
     parts: Annotated[
-        str, typer.Option(help="Of inference, training, serving and starting.")
+        str, typer.Option(help="Of inference, training, serving, starting and runtimes.")
     ] = "inference,training",
     random: Annotated[
         bool,
@@ -41,6 +41,7 @@ def bench(
     profile: Annotated[bool, typer.Option("--profile", help="Also show where the time goes.")] = False,
     device: DeviceOption = None,
     precision: Precision = "auto",
+    runtime: Runtime = "auto",
     as_json: AsJson = False,
     **columns: Any,
 ) -> None:
@@ -52,7 +53,13 @@ def bench(
         "rows_per_step": rows_per_step,
         **columns,
     }
-    options |= {"rounds": rounds, "peer": peer, "peer_source": peer_source, "profile": profile}
+    options |= {
+        "rounds": rounds,
+        "peer": peer,
+        "peer_source": peer_source,
+        "profile": profile,
+        "runtime": runtime,
+    }
     wanted = [part.strip().lower() for part in parts.split(",")]
     result = emit(
         lambda: zoo.run_bench(base=base, parts=wanted, device=device, precision=precision, **options),
@@ -66,6 +73,7 @@ def bench(
 def _show(result: dict[str, Any]) -> None:
     print("On {device} in {dtype}; matrix products run at {matmul_gflops:,.0f} GFLOP/s".format(**result))
     shows = {"inference": _inference, "training": _training, "serving": _serving, "starting": _starting}
+    shows |= {"runtimes": _runtimes}
     for name, measured in result["bases"].items():
         print(
             f"\n{name}" + ", with random weights" * measured["random"],
@@ -113,6 +121,7 @@ def _inference(result: dict[str, Any]) -> None:
         "differs from peer by",
     ]
     print_table(header, rows)
+    print("Runtimes:", "; ".join(f"{side} in {runtime}" for side, runtime in result["runtimes"].items()))
     for name, measured in result["workloads"].items():
         for side, profile in measured.get("profiles", {}).items():
             print(f"Profile of {name}, {side}: {_shares(profile)}")
@@ -160,3 +169,16 @@ def _starting(result: dict[str, Any]) -> None:
         for name, measured in result.items()
     ]
     print_table(["starting, seconds", *result["first answer"]["seconds"], "peer / zoo"], rows)
+
+
+def _runtimes(result: dict[str, Any]) -> None:
+    lengths = result["lengths"].values()
+    rows = [
+        [side, *(f"{found['ms'][side]:,.2f}" for found in lengths), number(gain, 2)]
+        for side, gain in result["gain"].items()
+    ]
+    rows += [
+        [f"zoo / goal, {dtype}", *(number(found["of_goal"][dtype], 2) for found in lengths), ""]
+        for dtype in next(iter(lengths))["of_goal"]
+    ]
+    print_table(["ms, by tokens", *map(str, result["lengths"]), "torch / it"], rows)

@@ -40,7 +40,7 @@ def write_graph(network: Network, folder: Path) -> None:
     if network.image_encoder and network.image_encoder.spec.tower:
         raise ExportError("it takes images")
     try:
-        with torch.no_grad(), _quiet():
+        with torch.no_grad(), quiet_exporter():
             graph = describe(network)
             model = trace(network, graph)
             fuse(model)
@@ -74,9 +74,11 @@ def check_graph(
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet_exporter() -> Iterator[None]:
     """The exporter's notices are about its own insides, and a user can act on none."""
-    loggers = [logging.getLogger(name) for name in ("torch.onnx", "torch.export", "onnxscript", "onnx_ir")]
+    loggers = [
+        logging.getLogger(name) for name in ("torch.onnx", "torch.export", "onnxscript", "onnx_ir", "root")
+    ]
     levels = [logger.level for logger in loggers]
     with warnings.catch_warnings(action="ignore"):
         try:
