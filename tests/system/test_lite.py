@@ -136,6 +136,7 @@ def test_lite_serves_the_same_answers_and_flags(lite, example):
                     assert http.get(path).is_success
         finally:
             server.terminate()
+            server.communicate()
     assert server.returncode == 0
 
 
