@@ -24,7 +24,7 @@ hookspec = pluggy.HookspecMarker("zoo")
 hookimpl = pluggy.HookimplMarker("zoo")
 
 
-Dtype = Literal["fp32", "bf16", "int8"]
+Dtype = Literal["fp32", "bf16", "fp16", "int8"]
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,11 @@ class Device:
     @property
     def is_gpu(self) -> bool:
         return self.name != "cpu"
+
+    @property
+    def is_half(self) -> bool:
+        """Whether its floats have 16 bits."""
+        return self.dtype in ("bf16", "fp16")
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,7 @@ class Training:
 
     targets: tuple[str, ...] | None = None
     """Endings of the module names that get LoRA. None: every linear module inside the layers."""
-    dtype: Literal["fp32", "bf16"] | None = None
+    dtype: Literal["fp32", "bf16", "fp16"] | None = None
     lr: float | None = None
     checkpointing: bool | None = None
     notice: str | None = None

@@ -13,6 +13,7 @@ from zoo.plugins.batch import Batch, Ints, Tree
 from zoo.plugins.head import Head
 from zoo.plugins.layout import Prompt, by_budget
 from zoo.plugins.reading import ABSENT, Places, Reading, Wanted, span_bounds
+from zoo.plugins.tensors import to_device
 from zoo.plugins.torso import Torso
 
 
@@ -102,7 +103,7 @@ class Network(nn.Module):
         for item in wanted:
             key = item.key if cache is not None and (cache.keeps_all or item.is_recurring) else None
             if cache is not None and key and (sums := cache.get(key)) is not None:
-                found.append(sums.to(self.torso.device))
+                found.append(to_device(sums, self.torso.device))
                 done.append(item)
             else:
                 missing.append((item, key))

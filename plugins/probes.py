@@ -15,6 +15,8 @@ from zoo.plugins.errors import InputError
 from zoo.plugins.torso import Torso, states_in
 
 TOLERANCE = 1e-3
+HALVES = (torch.bfloat16, torch.float16)
+HALF_TOLERANCE = 0.05
 
 
 def use_tree_attention(model: Any) -> None:
@@ -32,14 +34,14 @@ def _close(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 @contextmanager
 def in_fp32(model: Any) -> Iterator[None]:
-    """Compute in fp32, widening one module's weights at a time: bf16 rounding is as large as a subtle leak."""
+    """Compute in fp32, widening one module's weights at a time: 16-bit rounding is as large as a subtle leak."""
     narrow: dict[torch.nn.Module, list[tuple[torch.nn.Parameter, torch.Tensor]]] = {}
 
     def widen(module: torch.nn.Module, _inputs: Any) -> None:
         # A layer may read a child's weights without calling it, so the innermost modules go with their parent.
         parts = [module, *(child for child in module.children() if next(child.children(), None) is None)]
         parameters = (parameter for part in parts for parameter in part.parameters(recurse=False))
-        narrow[module] = [(p, p.data) for p in parameters if p.dtype == torch.bfloat16]
+        narrow[module] = [(p, p.data) for p in parameters if p.dtype in HALVES]
         for parameter, values in narrow[module]:
             parameter.data = values.float()
 
@@ -48,10 +50,20 @@ def in_fp32(model: Any) -> Iterator[None]:
             parameter.data = values
 
     with ExitStack() as hooks:
-        for module in model.modules() if model.dtype == torch.bfloat16 else ():
+        for module in model.modules() if model.dtype in HALVES else ():
             hooks.callback(module.register_forward_pre_hook(widen).remove)
             hooks.callback(module.register_forward_hook(restore, always_call=True).remove)
         yield
+
+
+@torch.no_grad()
+def holds_its_values(torso: Torso) -> bool:
+    """Whether its states stay near those of fp32. A base that was pretrained in bf16 may overflow fp16."""
+    ids = [*torso.start_ids, *_ids(torso, min(48, torso.window // 2))]
+    batch, positions = Batch([Tree.plain(ids)]), np.arange(len(ids))
+    with in_fp32(torso.model):
+        exact = torso.encode(batch, positions).float()
+    return bool((torso.encode(batch, positions) - exact).norm() <= HALF_TOLERANCE * exact.norm())
 
 
 @torch.no_grad()

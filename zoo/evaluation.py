@@ -53,7 +53,7 @@ def evaluate(
         text, label, image, id, group, time, sheet, encoding, questions: How to read a table, as for `train`. By
             default, as the training table was read.
         device: `cpu`, `cuda`, `cuda:1` and so on. By default, a GPU if there is one.
-        precision: `auto`, `fp32`, `bf16` or, on a CPU, `int8`.
+        precision: `auto`, `fp32`, `bf16`, `fp16` or, on a CPU, `int8`.
         runtime: `auto`, `torch`, `onnx`, `openvino`, or a plugin's runtime.
     """
     scoring.check_rules(rules)

@@ -271,7 +271,6 @@ def test_fifty_steps_of_the_corpus_keep_their_calls_their_shapes_and_one_sync(tm
     layers = CONFIGS[family]["num_hidden_layers"]
     student = DecisionModule(pinned(tmp_path / "base"), layers, settings, choose_device("cpu", "fp32"))
     trainer, calls = Trainer(student, "seed", 16384), []
-    student.torso.pass_sizes = encoding.PassSizes(16384)
     if family == "gemma":  # its table stays on the host
         table = student.torso.look_up(np.arange(4096)).float().numpy()
         student.torso.look_up = lambda ids: torch.from_numpy(table[ids])

@@ -48,8 +48,7 @@ def learnt(learnt_home, home):
 
 @pytest.fixture
 def with_bf16(monkeypatch):
-    for module in ("zoo.hardware", "zoo.scoring.agreement"):
-        monkeypatch.setattr(f"{module}.has_bf16", lambda _: True)
+    monkeypatch.setattr("zoo.hardware.has_bf16", lambda _: True)
 
 
 def spec_of(name):

@@ -66,7 +66,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         accuracy: With `folds`, the accuracy that is wanted of answers which need no review.
         random_state: The seed of the first weights and of the order of the rows.
         device: `cpu`, `cuda`, `cuda:1` and so on. By default, a GPU if there is one.
-        precision: `auto`, `fp32` or `bf16`.
+        precision: `auto`, `fp32`, `bf16` or `fp16`.
 
     Attributes:
         classes_: The labels, sorted, in the type that they came in.
@@ -137,7 +137,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             run.train()
             scorer = run.trained()
             # Only the precision that it will answer in is checked; `calibrate` checks the others.
-            finished = finish(scorer, held_out, fitted, accuracy, ["bf16"] if device.dtype == "bf16" else [])
+            finished = finish(scorer, held_out, fitted, accuracy, [device.dtype] if device.is_half else [])
             weights = scorer.weights.with_spec(**dict(finished.spec))
             self.model_ = Decider(weights, device, "classifier")
         self._package = weights, finished, {**run.record, "scores": {}}, run.seen

@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 
 from zoo.api.plugins import PluginState, list_plugins
 from zoo.files import home
-from zoo.hardware import choose_device
+from zoo.hardware import choose_device, is_native
 from zoo.plugins import Device
 from zoo.plugins.errors import ZooError
 from zoo.plugins.hooks import Dtype
@@ -95,7 +95,7 @@ def _device(name: str) -> DeviceState:
         except ZooError as refusal:
             precisions[precision] = f"missing: {refusal}"
         else:
-            is_emulated = precision == "bf16" and device.dtype != "bf16"
+            is_emulated = precision in ("bf16", "fp16") and not is_native(precision, device.name)
             precisions[precision] = "slow: no native instructions were found" if is_emulated else "available"
     cpu = f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
     return {

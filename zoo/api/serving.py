@@ -47,7 +47,7 @@ def serve(
         max_body_mb, max_text_mb: The largest request after decompression, with and without its images.
         max_questions, max_images: The most questions and images in a request.
         device: `cpu`, `cuda`, `cuda:1` and so on. By default, a GPU if there is one.
-        precision: `auto`, `fp32`, `bf16` or, on a CPU, `int8`.
+        precision: `auto`, `fp32`, `bf16`, `fp16` or, on a CPU, `int8`.
         runtime: `auto`, `torch`, `onnx`, `openvino`, or a plugin's runtime.
     """
     from zoo.serving.server import Server

@@ -78,7 +78,7 @@ def run_bench(
         peer_source: Its unpacked source distribution, which holds its trainer.
         profile: Whether to report where the time goes.
         device: `cpu`, `cuda`, `cuda:1` and so on. By default, a GPU if there is one.
-        precision: `auto`, `fp32` or `bf16`.
+        precision: `auto`, `fp32`, `bf16` or `fp16`.
         runtime: What answers. `auto` is the one that a busy model ends up in; only `torch` can be profiled.
     """
     result = bench(

@@ -28,7 +28,7 @@ from zoo.scoring.agreement import CHECKED_CHARACTERS, CHECKED_ROWS, FEWEST_CHECK
 from zoo.scoring.timing import LATENCY_REQUESTS
 from zoo.training.class_vectors import EXAMPLES_A_CLASS
 from zoo.training.config import RunConfig, shape_of
-from zoo.training.module import activation_bytes
+from zoo.training.memory import activation_bound
 from zoo.training.preflight import SAMPLE_ROWS, Readability
 from zoo.training.sampler import ROWS_TOGETHER, total_draws
 from zoo.training.teaching import Source
@@ -43,7 +43,7 @@ TIMED_WIDTH = 768
 LAYER_FACTOR, ATTENTION_FACTOR = 1.2, 2.0
 """The time of a product in a whole layer, and in attention, against one in the timed block."""
 
-ANSWERING_TIME = {"fp32": 1.0, "bf16": 0.6, "int8": 0.4}
+ANSWERING_TIME = {"fp32": 1.0, "bf16": 0.6, "fp16": 0.6, "int8": 0.4}
 ADAPTER_FACTOR = 1.6
 """A step with LoRA, against a bare pass forward and back."""
 PASS_SECONDS_A_LAYER = 3e-4
@@ -61,7 +61,7 @@ BYTES_A_TRAINED_PARAMETER = 4 * (4 + 3 + 3 + 1)
 """Its value, gradient and two moments; a checkpoint of three of those, twice while it is written; the result."""
 BYTES_A_LOADED_PARAMETER = 4 + 4 + 2
 """In fp32 for the precision checks, and in the mapped file and a repacked copy while it is loaded."""
-ACTIVATION_MARGIN = 2.0
+ANSWERING_SHARE = 0.6
 BYTES_A_SAMPLE, BYTES_A_SAMPLED_OPTION = 400, 8
 
 
@@ -143,7 +143,7 @@ def _weight_seconds(device: Device, width: int, work: str) -> float:
     times, clock = [], time.perf_counter if device.is_gpu else time.thread_time
     for _ in range(6):
         started = clock()
-        with torch.autocast(states.device.type, torch.bfloat16, is_full and device.dtype == "bf16"):
+        with torch.autocast(states.device.type, DTYPES[device.dtype], is_full and device.is_half):
             output = layer(states)
         if work != "forward":
             output.backward(output.detach())
@@ -335,9 +335,9 @@ class ArmCost:
         # A text's windows are answered a pass at a time, though they are trained on together.
         window = (self._reads_state_alone and config.first_settings.window) or tokens
         at_once = min(tokens, max(token_budget(self.device), window))
-        answering = ACTIVATION_MARGIN * at_once * activation_bytes(self._features, 4) / config.layers + masks
-        kept = 0 if self.is_frozen else activation_bytes(self._features, size if self._is_adapter else 4)
-        training = ACTIVATION_MARGIN * tokens * kept + BYTES_A_TRAINED_PARAMETER * self._trained_parameters
+        answering = ANSWERING_SHARE * at_once * activation_bound(self._features, 4) / config.layers + masks
+        kept = 0 if self.is_frozen else activation_bound(self._features, size if self._is_adapter else 4)
+        training = ANSWERING_SHARE * tokens * kept + BYTES_A_TRAINED_PARAMETER * self._trained_parameters
         drawn = max(self._draws(stage.settings, train)[0].rows for stage in config.stages)
         schedule = drawn * (BYTES_A_SAMPLE + BYTES_A_SAMPLED_OPTION * self.lengths.options)
         loading = BYTES_A_LOADED_PARAMETER * self.parameters

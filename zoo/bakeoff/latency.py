@@ -18,7 +18,7 @@ ROUNDS = 3
 
 def weight_bytes(trial: Trial, device: Device) -> int:
     parameters = trial.parameters + (TOWER_PARAMETERS if trial.spec and trial.spec.vision else 0)
-    return parameters * (2 if device.dtype == "bf16" else 4)
+    return parameters * (2 if device.is_half else 4)
 
 
 def arm_latencies(

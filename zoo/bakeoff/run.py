@@ -123,7 +123,7 @@ def run_bakeoff(
         executor: `local`, which keeps a worker on each device; or `ray`, which uses the cluster at `RAY_ADDRESS`
             or else starts one.
         device: `cpu`, `cuda:1`, or several with commas between. By default, every GPU.
-        precision: `auto`, `fp32` or `bf16`.
+        precision: `auto`, `fp32`, `bf16` or `fp16`.
     """
     started = monotonic()
     refuse_launcher("zoo bakeoff")

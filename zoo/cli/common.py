@@ -18,7 +18,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document an
 DeviceOption = Annotated[
     str | None, typer.Option(help="cpu, cuda, cuda:1, ... By default, a GPU if there is one.")
 ]
-Precision = Annotated[str, typer.Option(help="auto, fp32, bf16 or, for answering on a CPU, int8.")]
+Precision = Annotated[str, typer.Option(help="auto, fp32, bf16, fp16 or, for answering on a CPU, int8.")]
 Runtime = Annotated[str, typer.Option(help="auto, torch, onnx, openvino, or a plugin's runtime.")]
 Replace = Annotated[bool, typer.Option("--replace", help="Take the name from the model that has it.")]
 RulesOption = Annotated[str, typer.Option(help="v1.5-style, v1.5, v1.6 or proxy.")]

@@ -24,6 +24,7 @@ from zoo.inference.compiling import Compiler
 from zoo.inference.runtimes import TORCH, choose, for_export, start_compiled, weight_count
 from zoo.inference.upgrading import Upgrade
 from zoo.model.answers import Reply, Usage, softmax
+from zoo.model.passes import in_passes
 from zoo.model.precision import of_floats, permitted
 from zoo.model.prompts import PromptEncoder
 from zoo.model.samples import Samples
@@ -31,7 +32,7 @@ from zoo.model.stored import StoredModel
 from zoo.model.tokens import Tokens
 from zoo.plugins import CheckError, Device, Torso
 from zoo.plugins.errors import error_context
-from zoo.plugins.layout import OrderedQuestion, Prompt, batches
+from zoo.plugins.layout import OrderedQuestion, Prompt
 from zoo.plugins.manager import part, plugin
 from zoo.plugins.questions import DECIMALS, Answer, Floats, Question, TooManyOptions
 from zoo.plugins.runtime import Runtime
@@ -131,8 +132,8 @@ class Decider:
         return self.runtime.network.torso if self.runtime.network else None
 
     def _gains_by_sharing(self) -> bool:
-        """An adapter that is not merged rounds differently in bf16, which only a large base's memory is worth."""
-        if self.device.dtype != "bf16":
+        """An adapter that is not merged rounds differently in 16 bits, which only a large base's memory is worth."""
+        if not self.device.is_half:
             return self.device.dtype == "fp32"
         return self.spec.base.files().stored_bytes > SMALL_BASE_SHARE * self.device.memory
 
@@ -273,12 +274,8 @@ class Decider:
     def logits(self, prompts: Sequence[Prompt], advance: Callable[[int], None] | None = None) -> list[Floats]:
         """The logits [options] of each question of each prompt, before any temperature."""
         found: list[list[Floats]] = [[] for _ in prompts]
-        for indices in batches(prompts, self.runtime.pass_tokens):
-            with self._lock:
-                started = time.perf_counter()
-                padded = self.runtime.logits([prompts[index] for index in indices])
-                if self._upgrade:
-                    self._upgrade.busy_seconds += time.perf_counter() - started
+        limited = filter(None, [self.runtime, self.runtime.network])
+        for indices, padded in in_passes(prompts, self._pass, self.device.name, *limited):
             if not np.isfinite(padded).all():
                 raise CheckError(
                     f"{self.name} gave NaN or infinity in {self.device.dtype} on {self.device.name}"
@@ -289,6 +286,14 @@ class Decider:
             if advance:
                 advance(len(indices))
         return [logits for of_prompt in found for logits in of_prompt]
+
+    def _pass(self, prompts: Sequence[Prompt]) -> Floats:
+        with self._lock:
+            started = time.perf_counter()
+            padded = self.runtime.logits(prompts)
+            if self._upgrade:
+                self._upgrade.busy_seconds += time.perf_counter() - started
+        return padded
 
     @contextmanager
     def storing(self, images: Iterable[Path]) -> Iterator[None]:

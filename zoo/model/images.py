@@ -19,7 +19,7 @@ from zoo.model.spec import VisionSpec
 from zoo.plugins import Device, Eyes, Features, InputError, Torso
 from zoo.plugins.errors import error_context
 from zoo.plugins.manager import plugin
-from zoo.plugins.tensors import Tensors, check_fit, snapshot
+from zoo.plugins.tensors import Tensors, check_fit, snapshot, to_device
 from zoo.progress import progress
 from zoo.registry.bases import Pinned
 from zoo.store import Artifact, RowCache
@@ -115,7 +115,7 @@ class ImageEncoder:
 
     def embed(self, images: Sequence[Features]) -> list[torch.Tensor]:
         """Each image's token embeddings [tokens, width]. In answering, no image may move another's last bits."""
-        values = [image.values.to(self.device.name) for image in images]
+        values = [to_device(image.values, torch.device(self.device.name)) for image in images]
         if self.projector is None:
             return values
         if not torch.is_grad_enabled():

@@ -14,6 +14,7 @@ def permitted(spec: Spec, device: Device, name: str) -> Device:
     """The device in the precision that a model may use.
 
     int8 needs a check that passed. A precision that the hardware chose gives way to fp32 if its check failed.
+    So does fp16, whose range a base may overflow, if it has had no check and fp32 fits.
     """
     dtype, check = device.dtype, spec.precisions.get(device.dtype)
     if dtype == "int8" and not check:
@@ -26,16 +27,16 @@ def permitted(spec: Spec, device: Device, name: str) -> Device:
         if device.is_automatic:
             warn_once(f"{name} runs in fp32: {check.finding(dtype)}. `--precision {dtype}` overrides this.")
             dtype = "fp32"
+    if dtype == "fp16" and device.is_automatic and not check:
+        return most_exact(spec, device)
     return replace(device, dtype=dtype, is_automatic=False)
 
 
 def most_exact(spec: Spec, device: Device) -> Device:
-    """The device in fp32, unless it runs in bf16 and the model is too large for more."""
+    """The device in fp32, unless it runs in 16 bits and the model is too large for more."""
     # A checkpoint holds at least two bytes a weight.
-    is_too_large = device.dtype == "bf16" and (
-        2 * spec.base.files().stored_bytes >= FP32_MEMORY * device.memory
-    )
-    return replace(device, dtype="bf16" if is_too_large else "fp32", is_automatic=False)
+    is_too_large = device.is_half and (2 * spec.base.files().stored_bytes >= FP32_MEMORY * device.memory)
+    return replace(device, dtype=device.dtype if is_too_large else "fp32", is_automatic=False)
 
 
 def of_floats(device: Device) -> Device:

@@ -17,7 +17,7 @@ from zoo.registry.fields import validated
 
 PACKAGE_FORMAT = 2
 MANIFEST, TOKENIZER = "zoo.json", "tokenizer.json"
-LARGEST_ERROR = {"fp32": 0.001, "bf16": 0.02, "int8": 0.05}
+LARGEST_ERROR = {"fp32": 0.001, "bf16": 0.02, "fp16": 0.02, "int8": 0.05}
 """The most that a precision may move any probability from its value in fp32. docs/speed.md gives the reasons."""
 
 

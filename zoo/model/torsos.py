@@ -7,11 +7,13 @@ from dataclasses import replace
 
 import torch
 
-from zoo.hardware import DTYPES, refuse_int8
+from zoo.hardware import DTYPES, free_memory, refuse_int8
 from zoo.model.cache import TorsoCache
 from zoo.plugins import Base, Device, Torso
 from zoo.plugins.checkpoint import quiet_transformers
 from zoo.plugins.manager import Plugin, plugin
+from zoo.plugins.probes import holds_its_values
+from zoo.progress import warn_once
 from zoo.registry.bases import Pinned
 
 KEPT_MEMORY = 1 / 8
@@ -47,6 +49,19 @@ def load_torso(
     if not final_norm:
         torso.drop_final_norm()
     return torso
+
+
+def load_checked(
+    base: Pinned, layers: int | None, device: Device, final_norm: bool = True
+) -> tuple[Torso, Device]:
+    """As `load_torso`, with its device. fp16 that the hardware chose gives way to fp32 if the base fails in it."""
+    torso = load_torso(base, layers, device, final_norm)
+    if device.dtype != "fp16" or not device.is_automatic or holds_its_values(torso):
+        return torso, device
+    warn_once(f"{base.name} runs in fp32: fp16 cannot hold its values. `--precision fp16` overrides this.")
+    del torso
+    free_memory()
+    return load_checked(base, layers, replace(device, dtype="fp32"), final_norm)
 
 
 @contextmanager

@@ -229,7 +229,7 @@ def load(
         model: A model's name, `name@digest`, a package's folder or archive, a URL or a Hub id. A base, given in any
             of those ways, answers with no training.
         device: `cpu`, `cuda`, `cuda:1` and so on. By default, a GPU if there is one.
-        precision: `auto`, `fp32`, `bf16` or `int8`.
+        precision: `auto`, `fp32`, `bf16`, `fp16` or `int8`.
         runtime: What runs the model: `auto`, `torch`, `onnx`, `openvino`, or one that a plugin gives.
     """
     return find_model(model).decider(device, precision, runtime)

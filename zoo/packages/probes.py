@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from zoo.model.weights import Weights
 
 PROBES = "probes.json"
-TOLERANCE = {"fp32": 0.002, "bf16": 0.08, "int8": 0.08}
+TOLERANCE = {"fp32": 0.002, "bf16": 0.08, "fp16": 0.08, "int8": 0.08}
 
 # Made up, so that no training row travels with a package.
 STATES = ("My order came late, but the shoes are lovely.", {"item": "kettle", "status": "broken"})

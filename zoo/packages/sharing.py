@@ -179,7 +179,7 @@ def verify(model: StrPath, *, device: str | None = None, precision: str = "auto"
     Args:
         model: A registry name, a package, a URL or a Hub id.
         device: `cpu`, `cuda`, `cuda:1` and so on. By default, a GPU if there is one.
-        precision: `auto`, which is fp32 where that fits in memory, or `fp32`, `bf16` or `int8`.
+        precision: `auto`, which is fp32 where that fits in memory, or `fp32`, `bf16`, `fp16` or `int8`.
     """
     from zoo.packages.probes import replay_probes
 

@@ -1,4 +1,4 @@
-"""The precision check: how far bf16 and int8 move a model's probabilities from those of fp32."""
+"""The precision check: how far bf16, fp16 and int8 move a model's probabilities from those of fp32."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from scipy.special import log_softmax
 
 from zoo.data.content import characters
 from zoo.data.rows import Row
-from zoo.hardware import has_bf16
+from zoo.hardware import fastest_dtype
 from zoo.model.answers import softmax
 from zoo.model.precision import most_exact
 from zoo.model.spec import Agreement, Spec
@@ -25,7 +25,8 @@ CHECKED_ROWS, FEWEST_CHECKED_ROWS, CHECKED_CHARACTERS = 500, 32, 60_000
 
 def quick_precisions(device: Device) -> list[Dtype]:
     """The precisions, other than fp32, that a device runs without emulation."""
-    dtypes: list[Dtype] = ["bf16"] if device.dtype == "bf16" or has_bf16(device.name) else []
+    used = (device.dtype, fastest_dtype(device.name))
+    dtypes: list[Dtype] = [half for half in ("bf16", "fp16") if half in used]
     return [*dtypes, "int8"] if not device.is_gpu and part("runtime", "torch").has_int8() else dtypes
 
 

@@ -16,6 +16,7 @@ from zoo.data.rows import Row, rows_digest
 from zoo.data.splits import by_state
 from zoo.inference.decider import Decider, Prepared
 from zoo.model.answers import softmax
+from zoo.model.passes import OutOfMemory
 from zoo.model.precision import permitted
 from zoo.model.spec import Spec
 from zoo.model.stored import StoredModel
@@ -199,13 +200,22 @@ def row_logits(
         else:
             yield places, request
 
-    found: list[Floats | None] = [None] * len(rows)
-    for groups in by_budget(((places, len(places)) for places in _sharing_a_state(rows)), REQUESTS_AT_ONCE):
+    def answer(groups: list[list[int]]) -> None:
+        """If the questions of one state do not fit in memory together, half as many are asked at once."""
         requests = [pair for places in groups for pair in prepared(places)]
         prompts = [prompt for _, (_, of_request) in requests for prompt in of_request]
-        answered = [place for places, _ in requests for place in places]
-        for place, logits in zip(answered, decider.logits(prompts), strict=True):
-            found[place] = logits
+        answered, most = [place for places, _ in requests for place in places], max(map(len, groups))
+        try:
+            for place, logits in zip(answered, decider.logits(prompts), strict=True):
+                found[place] = logits
+        except OutOfMemory:
+            if most == 1:
+                raise
+            answer([half for places in groups for half in chunks(places, most // 2)])
+
+    found: list[Floats | None] = [None] * len(rows)
+    for groups in by_budget(((places, len(places)) for places in _sharing_a_state(rows)), REQUESTS_AT_ONCE):
+        answer(groups)
         advance(sum(map(len, groups)))
     return found
 

@@ -1,7 +1,7 @@
 """Timing several things in turn, so that a noisy machine slows them all alike."""
 
 import time
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from statistics import median
@@ -14,17 +14,19 @@ from zoo.scoring.remote import RemoteScorer
 from zoo.scoring.scorer import REFUSALS, request_for
 
 LATENCY_REQUESTS = 24
+GPU_REHEARSALS = 3
+"""A request's first calls capture and check a CUDA graph. Only later ones take the path that serves."""
 
 
 def interleaved(
     jobs: Mapping[str, Callable[[Any], object]],
     inputs: Sequence[Any],
     warms_up: bool = True,
-    rehearsed: Container[str] = (),
+    rehearsals: Mapping[str, int] | None = None,
 ) -> dict[str, list[float]]:
     """Each job's seconds on each input, after one untimed call. Who goes first rotates.
 
-    The `rehearsed` jobs also get an untimed call before each timed one.
+    A job also gets its number of `rehearsals`, untimed, before each timed call.
     """
     names = list(jobs)
     seconds: dict[str, list[float]] = {name: [] for name in names}
@@ -33,7 +35,7 @@ def interleaved(
     for number, value in enumerate(inputs):
         first = number % len(names)
         for name in names[first:] + names[:first]:
-            if name in rehearsed:
+            for _ in range((rehearsals or {}).get(name, 0)):
                 jobs[name](value)
             started = time.perf_counter()
             jobs[name](value)
@@ -66,9 +68,13 @@ def latencies(deciders: Mapping[str, Decider | RemoteScorer], rows: Sequence[Row
         return dict.fromkeys(deciders)
     # A process builds its kernels once for each shape. Unrehearsed, the first model to meet a length would pay
     # for all of its architecture, and each would find the processor's caches filled by another.
-    local = [name for name, decider in deciders.items() if isinstance(decider, Decider)]
+    rehearsals = {
+        name: GPU_REHEARSALS if decider.device.is_gpu else 1
+        for name, decider in deciders.items()
+        if isinstance(decider, Decider)
+    }
     jobs = {name: partial(_ask, decider) for name, decider in deciders.items()}
-    seconds = interleaved(jobs, accepted, rehearsed=local)
+    seconds = interleaved(jobs, accepted, rehearsals=rehearsals)
     return {name: 1000 * median(times) for name, times in seconds.items()}
 
 

@@ -15,7 +15,7 @@ from zoo.progress import logger
 PARTS = ("MLP", "LayerFF", "RMSNorm", "RMSNormGated", "ShiftedConv")
 WORTHWHILE_FLOPS = 5e16
 """Some minutes of a large GPU, which repay the minute or so that compiling takes."""
-TOLERANCE = {"fp32": 1e-3, "bf16": 0.1}
+TOLERANCE = {"fp32": 1e-3, "bf16": 0.1, "fp16": 0.1}
 
 
 def is_worthwhile(flops: float, device: Device) -> bool:

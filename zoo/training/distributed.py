@@ -104,33 +104,30 @@ class ProcessGroup:
                 rows.append(index)
         return sorted(rows)
 
-    def all_reduce(self, parameters: Sequence["torch.nn.Parameter"], loss: "torch.Tensor") -> "torch.Tensor":
-        """Sum the gradients in place, and return the summed loss.
+    def all_reduce(
+        self, parameters: Sequence["torch.nn.Parameter"], loss: "torch.Tensor", signal: int = 0
+    ) -> tuple["torch.Tensor", int]:
+        """Sum the gradients in place. Return the summed loss, and a signal that some process got, or 0.
 
         A row's loss is already weighted for the whole step, so DDP's mean over processes would be wrong.
         """
         if self.size == 1:
-            return loss
+            return loss, signal
         import torch
+
+        from zoo.plugins.tensors import to_device
 
         # The optimiser passes over a parameter with no gradient, and would move one with a gradient of zero.
-        has_gradient = loss.new_tensor([parameter.grad is not None for parameter in parameters])
+        has_gradient = [parameter.grad is not None for parameter in parameters]
+        signals = [signal * (rank == self.rank) for rank in range(self.size)]
+        facts = to_device(torch.tensor([*has_gradient, *signals], dtype=loss.dtype), loss.device)
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
-        parts = [part.flatten() for part in (loss, has_gradient, *gradients)]
-        loss, has_gradient, *gradients = self._sum(torch.cat(parts)).split([len(part) for part in parts])
-        for parameter, gradient, count in zip(parameters, gradients, has_gradient.tolist(), strict=True):
+        parts = [part.flatten() for part in (loss, facts, *gradients)]
+        loss, facts, *gradients = self._sum(torch.cat(parts)).split([len(part) for part in parts])
+        counts = facts.tolist()
+        for parameter, gradient, count in zip(parameters, gradients, counts, strict=False):
             parameter.grad = gradient.view_as(parameter) if count else None
-        return loss[0]
-
-    def any_signal(self, number: int) -> int:
-        """A signal that some process got, or 0, so that all stop after the same step."""
-        if self.size == 1:
-            return number
-        import torch
-
-        signals = torch.zeros(self.size, device=self.device)
-        signals[self.rank] = number
-        return int(self._sum(signals).max())
+        return loss[0], int(max(counts[len(parameters) :]))
 
     def _sum(self, tensor: "torch.Tensor") -> "torch.Tensor":
         from accelerate.utils import reduce

@@ -8,13 +8,14 @@ import torch
 from zoo.chunking import chunks
 from zoo.data.rows import Row
 from zoo.hardware import token_budget
+from zoo.model.passes import Budget, in_passes
 from zoo.model.prompts import PromptEncoder, prompt_spec
 from zoo.model.states import storing_states
 from zoo.model.tokens import Tokens
 from zoo.model.torsos import load_torso
 from zoo.plugins import Device, WindowError
 from zoo.plugins.errors import error_context
-from zoo.plugins.layout import OrderedQuestion, batches
+from zoo.plugins.layout import OrderedQuestion
 from zoo.plugins.manager import part
 from zoo.plugins.network import Network
 from zoo.plugins.questions import Floats
@@ -39,8 +40,9 @@ def query_states(
     network: Network, encoder: PromptEncoder, rows: Sequence[Row]
 ) -> Iterator[tuple[list[int], torch.Tensor]]:
     """Indices of rows, and their queries [rows, width], a pass at a time. A row past the window is left out."""
-    device = network.torso.device
-    budget = token_budget(Device(str(device), "fp32", 0))
+    device = str(network.torso.device)
+    budget = Budget(min(network.pass_tokens, token_budget(Device(device, "fp32", 0))))
+    read = torch.no_grad()(lambda prompts: network.states(prompts)[0])
     with progress("reading the rows", len(rows)) as advance:
         for chunk in chunks(enumerate(rows), ROWS_AT_ONCE):
             indices, prompts = [], []
@@ -53,9 +55,7 @@ def query_states(
                     continue
                 indices.append(index)
                 prompts.append(prompt)
-            for group in batches(prompts, budget):
-                with torch.no_grad():
-                    queries = network.states([prompts[place] for place in group])[0]
+            for group, queries in in_passes(prompts, read, device, budget):
                 advance(len(group))
                 yield [indices[place] for place in group], queries
 

@@ -118,7 +118,7 @@ def as_loaded(scorer: Scorer, fitted: Fitted, rows: Sequence[Row]) -> Scorer:
     """The model in the precision that `zoo.load` will choose once it is packaged, so that it can be timed."""
     spec, device = fitted.applied_to(scorer.weights.spec), scorer.asked_device
     checks = check_precisions(
-        scorer, spec, rows, ["bf16"] if device.is_automatic and device.dtype == "bf16" else []
+        scorer, spec, rows, [device.dtype] if device.is_automatic and device.is_half else []
     )
     scorer.release()
     return Scorer(scorer.weights.with_spec(precisions=checks), scorer.key, device, scorer.name)
@@ -141,10 +141,11 @@ def finish(
     checks = {**old.precisions, **check_precisions(scorer, spec, held_out.for_precision, dtypes)}
     spec = spec.model_copy(update={"precisions": checks, "accuracy": accuracy})
     faults = list(fitted.faults)
-    if "bf16" in checks and not checks["bf16"].passes("bf16"):
-        faults.append(
-            f"The model will run in fp32 unless bf16 is asked for: {checks['bf16'].finding('bf16')}."
-        )
+    for half in ("bf16", "fp16"):
+        if half in checks and not checks[half].passes(half):
+            faults.append(
+                f"The model will run in fp32 unless {half} is asked for: {checks[half].finding(half)}."
+            )
 
     exact = most_exact(spec, device).dtype
     probes = Probes(

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -13,10 +14,13 @@ from safetensors.torch import save_file
 from zoo.data.rows import DEFAULT_FAMILY, Row
 from zoo.data.splits import by_state
 from zoo.files import write_json
+from zoo.hardware import free_memory
+from zoo.model.images import storing
 from zoo.model.spec import VisionSpec
 from zoo.model.weights import PROJECTOR, Weights
 from zoo.plugins import Device, InputError
 from zoo.plugins.layout import OrderedQuestion
+from zoo.plugins.manager import plugin
 from zoo.plugins.tensors import Tensors, snapshot
 from zoo.progress import logger, warn_once
 from zoo.registry import Registry
@@ -28,13 +32,16 @@ from zoo.training.compiling import is_worthwhile
 from zoo.training.decision_module import DecisionModule
 from zoo.training.distributed import ProcessGroup, current_group
 from zoo.training.losses import balanced
+from zoo.training.module import TrainingModule, as_advised
 from zoo.training.reference_lm import ReferenceLM
 from zoo.training.sampler import Sample, schedule, with_extras
 from zoo.training.teaching import with_targets
 from zoo.training.trainer import Trainer, seed_torch
 
 MAX_STORED_QUESTIONS = 16
+COUNTED_SAMPLES = 256
 RECORD = "run.json"
+Steps = list[list[Sample]]
 
 
 @dataclass(frozen=True)
@@ -65,7 +72,7 @@ class SharedJob:
 
     start: InitState
     job: "StageJob"
-    steps: list[list[Sample]]
+    steps: Steps
     longest: int
     compiles: bool
     device: Device
@@ -82,7 +89,8 @@ class SharedJob:
     def train(self, module: DecisionModule | CaptionModule, group: ProcessGroup) -> dict[str, Any]:
         if self.compiles and isinstance(module, DecisionModule):
             module.compile()
-        trainer = Trainer(module, self.job.seed, module.fit_to_memory(self.longest), group)
+        first = list(islice(chain.from_iterable(self.steps), COUNTED_SAMPLES))
+        trainer = Trainer(module, self.job.seed, module.fit_to_memory(self.longest, first), group)
         record = trainer.run(self.steps, self.job.step, self.job.title)
         return {"trained_parameters": sum(parameter.numel() for parameter in trainer.parameters), **record}
 
@@ -101,10 +109,11 @@ class StageJob:
         settings, rows = self.settings, with_targets(self.rows, registry, device)
         rows = balanced(rows) if settings.balance else rows
         with torch.random.fork_rng(devices=[]):
+            anchored = self._anchored_steps(start, device, rows)
             module = start.module(settings, device, rows)
             warn_once(module.advice.notice)
             with module.storing(rows):
-                record = self._train(start, module, rows)
+                record = self._train(start, module, rows, anchored)
         for leftover in folder.rglob(".*"):  # of a write that a kill cut short
             leftover.unlink()
         write_json(folder / RECORD, record)
@@ -123,9 +132,13 @@ class StageJob:
             module.weights(head).with_spec(**changes).save(folder / str(head))
 
     def _train(
-        self, start: InitState, module: DecisionModule | CaptionModule, rows: list[Row]
+        self,
+        start: InitState,
+        module: DecisionModule | CaptionModule,
+        rows: list[Row],
+        anchored: Steps | None,
     ) -> dict[str, Any]:
-        lengths = [len(module.prompt(Sample(row, OrderedQuestion(row.question))) or ()) for row in rows]
+        lengths = _lengths(module, rows)
         prompt, skipped = module.prompt_encoder.spec, lengths.count(0)
         if skipped == len(rows):
             raise InputError(
@@ -136,9 +149,9 @@ class StageJob:
                 f"{self.title}: skipping {skipped} of {len(rows)} rows, which exceed the context window of "
                 f"{prompt.window}"
             )
-        steps = schedule(rows, self.settings, self.seed, lengths)
+        steps = anchored or schedule(rows, self.settings, self.seed, lengths)
         if isinstance(module, DecisionModule):
-            steps = with_extras(self._anchored(steps, module), module.class_names(rows), len(rows), self.seed)
+            steps = with_extras(steps, module.class_names(rows), len(rows), self.seed)
         group, tokens = current_group(), sum(map(len, steps)) * fmean(lengths)
         if module.prompt_encoder.layout.reads_state_alone:
             tokens *= len(by_state(rows)) / len(rows)
@@ -162,24 +175,36 @@ class StageJob:
             **record,
         }
 
-    def _anchored(self, steps: list[list[Sample]], student: DecisionModule) -> list[list[Sample]]:
+    def _wants_anchor(self, row: Row) -> bool:
         settings = self.settings
-        wanted = [
-            sample
-            for step in steps
-            for sample in step
-            if (settings.kl_only_weight if sample.row.kl_only else settings.anchor_weight)
-            and sample.row.question.type not in settings.anchor_skip
-        ]
-        if wanted and not student.torso.causal:
-            logger.info(
-                f"{student.base.name} is an encoder, with no answers of its own: it trains without the anchor"
-            )
-        if not wanted or not student.torso.causal:
-            return steps
-        answers = ReferenceLM(student.base, student.device, student.image_encoder).anchors(wanted)
+        weight = settings.kl_only_weight if row.kl_only else settings.anchor_weight
+        return bool(weight) and row.question.type not in settings.anchor_skip
+
+    def _anchored_steps(self, start: InitState, device: Device, rows: list[Row]) -> Steps | None:
+        """The steps with their anchors, if they have any. The student is not in memory beside the anchor's model."""
+        settings, lengths, eyes = self.settings, [1] * len(rows), None
+        if settings.objective == "caption" or not any(map(self._wants_anchor, rows)):
+            return None
+        if settings.tokens_per_step or any(row.images for row in rows):
+            # Only the student can tell the rows' lengths, and how its projector starts. It is made again later.
+            student = start.module(settings, device, rows)
+            eyes = student.image_encoder
+            with storing(eyes, rows):
+                lengths = _lengths(student, rows)
+            del student
+            free_memory()
+        steps = schedule(rows, settings, self.seed, lengths)
+        wanted = [sample for step in steps for sample in step if self._wants_anchor(sample.row)]
+        advice = plugin(start.base.plugin).call("training", base=start.base.files(), device=device)
+        with storing(eyes, rows):
+            answers = ReferenceLM(start.base, as_advised(device, advice), eyes).anchors(wanted)
         anchors = dict(zip(map(id, wanted), answers, strict=True))
         return [[replace(sample, anchor=anchors.get(id(sample))) for sample in step] for step in steps]
+
+
+def _lengths(module: TrainingModule, rows: Sequence[Row]) -> list[int]:
+    """Each row's tokens, or 0 if it does not fit the window."""
+    return [len(module.prompt(Sample(row, OrderedQuestion(row.question))) or ()) for row in rows]
 
 
 def fixed_questions(rows: Sequence[Row]) -> dict[str, dict[str, Any]]:

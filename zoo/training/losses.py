@@ -14,6 +14,7 @@ import torch
 
 from zoo.data.rows import Row
 from zoo.plugins.questions import Floats
+from zoo.plugins.tensors import to_device
 from zoo.registry.recipes import Settings
 
 
@@ -75,7 +76,7 @@ class Targets:
 
     def loss(self, rows: list[int], logits: torch.Tensor, brier_weight: float) -> torch.Tensor:
         """The part of the step's loss that comes from these rows, given their logits."""
-        picked = [getattr(self, field.name)[rows].to(logits.device) for field in fields(self)]
+        picked = [to_device(getattr(self, field.name)[rows], logits.device) for field in fields(self)]
         label, anchor, teacher = (table[:, : logits.shape[1]] for table in picked[:3])
         label_weight, anchor_weight, teacher_weight = picked[3:]
         log_probs = logits.log_softmax(dim=1)

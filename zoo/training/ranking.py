@@ -96,7 +96,7 @@ def rank(
         encoding: The encoding of a text file.
         questions: A questions file to read the labels by.
         device: `cpu`, `cuda`, `cuda:1` and so on. By default, a GPU if there is one.
-        precision: `auto`, `fp32` or `bf16`.
+        precision: `auto`, `fp32`, `bf16` or `fp16`.
     """
     registry, source, chosen = read_registry(), as_source(data), choose_device(device, precision)
     refuse_int8(chosen)

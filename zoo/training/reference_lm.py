@@ -9,19 +9,20 @@ import torch
 
 from zoo.chunking import chunks
 from zoo.files import digest_of
-from zoo.hardware import token_budget
+from zoo.hardware import free_memory, token_budget
 from zoo.model.answers import softmax
 from zoo.model.images import ImageEncoder
+from zoo.model.passes import Budget, in_passes
 from zoo.model.prompts import PromptEncoder
 from zoo.model.tokens import Tokens
-from zoo.model.torsos import load_torso
-from zoo.plugins import Device, InputError, Torso, WindowError
+from zoo.model.torsos import load_checked
+from zoo.plugins import CheckError, Device, Torso, WindowError
 from zoo.plugins.batch import Tree
-from zoo.plugins.layout import OrderedQuestion, Prompt, ReadoutSpans, Span, batches, spelt_descriptions
+from zoo.plugins.layout import OrderedQuestion, Prompt, ReadoutSpans, Span, spelt_descriptions
 from zoo.plugins.network import Network
 from zoo.plugins.questions import Floats, as_text
 from zoo.plugins.specs import PromptSpec
-from zoo.progress import progress
+from zoo.progress import logger, progress
 from zoo.registry.bases import Pinned
 from zoo.store import Artifact, RowCache
 from zoo.training.sampler import Sample
@@ -39,14 +40,14 @@ class Query:
 
 
 class ReferenceLM:
-    """A whole base with no adapter. It is loaded only if some answer is not stored yet."""
+    """A whole base with no adapter. It is in memory only while it gives the answers that are not stored yet."""
 
     def __init__(self, base: Pinned, device: Device, image_encoder: ImageEncoder | None = None) -> None:
         self.base, self.device, self.image_encoder = base, device, image_encoder
 
     @cached_property
     def torso(self) -> Torso:
-        return load_torso(self.base, None, self.device)
+        return load_checked(self.base, None, self.device)[0]
 
     @cached_property
     def tokens(self) -> Tokens:
@@ -68,7 +69,6 @@ class ReferenceLM:
 
     def anchors(self, samples: Sequence[Sample]) -> list[Floats | None]:
         """The answer to each numbered prompt, with the options in the order that the student sees."""
-
         eyes = self.image_encoder.identity if self.image_encoder else None
 
         def query(sample: Sample) -> Query:
@@ -95,20 +95,30 @@ class ReferenceLM:
             usable = {query.key: query for query in queries if len(query.order) <= len(DIGITS)}
             if missing := [query for key, query in usable.items() if key not in cache]:
                 self._compute(cache, missing)
+                del self.torso
+                free_memory()
             answers: list[Floats | None] = []
             for query in queries:
-                logits = np.frombuffer(cache[query.key] if query.key in usable else b"", np.float32)
+                is_stored = query.key in cache
+                logits = np.frombuffer(cache[query.key] if is_stored else b"", np.float32)
                 shown = logits[: len(query.order)]
                 answers.append(softmax(shown)[np.argsort(query.order)] if len(shown) else None)
         return answers
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def _compute(self, cache: RowCache, queries: list[Query]) -> None:
         torso = self.torso
         if not torso.causal:
-            raise InputError(f"{self.base.name} is not a causal language model, so it cannot be an anchor")
-        network = Network(torso, image_encoder=self.image_encoder)
+            logger.info(
+                f"{self.base.name} is an encoder, with no answers of its own: it trains without the anchor"
+            )
+            return
+        network, budget = Network(torso, image_encoder=self.image_encoder), Budget(token_budget(self.device))
         digit_ids = [self.tokens.ids(digit)[-1] for digit in DIGITS]
+
+        def read(prompts: list[Prompt]) -> Floats:
+            return torso.lm_logits(network.states(prompts)[0], digit_ids).cpu().numpy()
+
         with progress(f"{self.base.name}: anchor answers", len(queries)) as advance:
             for chunk in chunks(queries):
                 keys, prompts = [], []
@@ -121,9 +131,11 @@ class ReferenceLM:
                         continue
                     keys.append(query.key)
                     prompts.append(Prompt([tree], [ReadoutSpans([Span(len(tree) - 1, len(tree))])]))
-                for group in batches(prompts, token_budget(self.device)):
-                    states = network.states([prompts[index] for index in group])[0]
-                    logits = torso.lm_logits(states, digit_ids).cpu().numpy()
+                for group, logits in in_passes(prompts, read, self.device.name, budget):
+                    if not np.isfinite(logits).all():
+                        raise CheckError(
+                            f"{self.base.name} gave NaN or infinity in {self.device.dtype}; try `--precision fp32`"
+                        )
                     cache.update(
                         (keys[index], row.tobytes()) for index, row in zip(group, logits, strict=True)
                     )

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -156,7 +157,11 @@ class Run:
         keys = [stage_job.step.key for stage_job in self.stage_jobs[number]]
         key = digest_of([keys, head]) if number >= 0 else self.first_weights
         unfitted = {"precisions": {}, "thresholds": {}, **changes}
-        return Scorer(weights.with_spec(**unfitted), key, self.device, self.title) if weights else None
+        device = self.device
+        if device.dtype == "fp16" and number >= 0:  # a base that fails in it was trained in fp32
+            trained = json.loads((self.stage_jobs[number][0].step.folder / RECORD).read_bytes())
+            device = replace(device, dtype=trained["dtype"])
+        return Scorer(weights.with_spec(**unfitted), key, device, self.title) if weights else None
 
     def text_scores(self) -> dict[str, Any] | None:
         """Text metrics, with no temperature, before the first image stage and at the end: one can cost text skill."""

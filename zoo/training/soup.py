@@ -79,7 +79,7 @@ def soup(
         text, label, image, id, group, time, sheet, encoding, questions: How to read a table, as for `train`. By
             default, as the training table was read.
         device: `cpu`, `cuda`, `cuda:1` and so on. By default, a GPU if there is one.
-        precision: `auto`, `fp32` or `bf16`.
+        precision: `auto`, `fp32`, `bf16` or `fp16`.
     """
     if head not in get_args(HeadChoice):
         raise unknown("head", head, get_args(HeadChoice))

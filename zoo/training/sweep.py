@@ -69,7 +69,7 @@ def sweep(
         questions: A questions file to read the labels by.
         recipe, vision, seed, set: How to train, as for `train`.
         device: `cpu`, `cuda`, `cuda:1` and so on. By default, a GPU if there is one.
-        precision: `auto`, `fp32` or `bf16`.
+        precision: `auto`, `fp32`, `bf16` or `fp16`.
     """
     refuse_launcher("zoo sweep")
     arm = {"base": str(base), "recipe": recipe, "vision": vision, "seeds": [seed], "set": set}

@@ -18,7 +18,7 @@ from zoo.data.tables.frames import Data, as_source
 from zoo.data.tables.schema import TableSchema
 from zoo.data.unlabelled import rows_to_teach
 from zoo.files import file_digest, refuse_overwrite
-from zoo.hardware import choose_device
+from zoo.hardware import choose_device, free_memory
 from zoo.model.answers import softmax
 from zoo.packages.foreign import is_bare_base
 from zoo.packages.loading import Package, find_model
@@ -103,6 +103,9 @@ class Source:
                         (row.key, b"" if logits is None else logits[np.argsort(row.question.names)].tobytes())
                         for row, logits in zip(chunk, row_logits(scorer.decider, chunk, advance), strict=True)
                     )
+            if missing:  # a student may need the teacher's memory
+                scorer.release()
+                free_memory()
             stored = [np.frombuffer(cache[row.key], np.float32) for row in rows]
         return [
             softmax(logits)[np.argsort(np.argsort(row.question.names))] if len(logits) else None
@@ -200,7 +203,7 @@ def teach(
         encoding: The encoding of a text file.
         questions: A questions file: what to ask of a table that has no labels.
         device: `cpu`, `cuda`, `cuda:1` and so on. By default, a GPU if there is one.
-        precision: `auto`, `fp32` or `bf16`.
+        precision: `auto`, `fp32`, `bf16` or `fp16`.
     """
     registry, name, source = read_registry(), os.fspath(teacher), as_source(data)
     columns = columns_among(locals())

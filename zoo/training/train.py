@@ -148,7 +148,7 @@ def train(
         accuracy: The accuracy that is wanted of answers which need no review.
         replace: Whether to take the name from the model that has it.
         device: `cpu`, `cuda`, `cuda:1` and so on. By default, a GPU if there is one.
-        precision: `auto`, `fp32` or `bf16`.
+        precision: `auto`, `fp32`, `bf16` or `fp16`.
     """
     arm = {
         "base": str(base),
