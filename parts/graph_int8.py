@@ -42,6 +42,13 @@ class Builder:
         self.place.graph.insert_before(self.place, node)
         return node.outputs[0]
 
+    def split(self, value: ir.Value, widths: list[int]) -> Sequence[ir.Value]:
+        if len(widths) == 1:
+            return [value]
+        node = ir.node("Split", [value, self._constant(widths)], {"axis": -1}, num_outputs=len(widths))
+        self.place.graph.insert_before(self.place, node)
+        return node.outputs
+
     def _constant(self, given: Any) -> ir.Value:
         graph = self.place.graph
         value = ir.Value(
@@ -51,35 +58,27 @@ class Builder:
         return value
 
 
-Products = Callable[[Builder, ir.Value, Sequence[Rounded]], list[ir.Value]]
-"""Writes the products of one prepared input with each of its layers."""
+Product = Callable[[Builder, ir.Value, Rounded], ir.Value]
+"""Writes the product of a prepared input with a layer."""
 
 
-def integer_products(build: Builder, inputs: ir.Value, layers: Sequence[Rounded]) -> list[ir.Value]:
-    """For ONNX Runtime, whose integer product takes one scale: rows are divided by theirs first."""
+def integer_product(build: Builder, inputs: ir.Value, layer: Rounded) -> ir.Value:
+    """For ONNX Runtime, whose integer product takes one scale: each row is divided by its own first."""
     step, zero = np.float32(1 / INPUT_LEVELS), np.uint8(ZERO)
-    lowest = build("Neg", build("ReduceMin", inputs, [-1]))
-    sizes = build("Max", build("ReduceMax", inputs, [-1]), lowest, np.float32(1e-20))
-    codes = build("QuantizeLinear", build("Mul", inputs, build("Reciprocal", sizes)), step, zero)
-    products = (
-        build("MatMulIntegerToFloat", codes, layer.codes.T, step, layer.steps, zero, domain=MICROSOFT)
-        for layer in layers
-    )
-    return [build("Mul", product, sizes) for product in products]
+    sizes = build("ReduceMax", build("Abs", inputs), [-1])
+    codes = build("QuantizeLinear", build("Div", inputs, sizes), step, zero)
+    product = build("MatMulIntegerToFloat", codes, layer.codes.T, step, layer.steps, zero, domain=MICROSOFT)
+    return build("Mul", product, sizes)
 
 
-def compressed_products(build: Builder, inputs: ir.Value, layers: Sequence[Rounded]) -> list[ir.Value]:
+def compressed_product(build: Builder, inputs: ir.Value, layer: Rounded) -> ir.Value:
     """For OpenVINO, which knows this pattern, and rounds each group of a token's channels itself."""
-
-    def weights(layer: Rounded) -> ir.Value:
-        codes, zeros = layer.codes.view(np.uint8) ^ ZERO, np.full((len(layer.steps), 1), ZERO, np.uint8)
-        centred = build("Sub", *(build("Cast", array, to=ir.DataType.FLOAT) for array in (codes, zeros)))
-        return build("Transpose", build("Mul", centred, layer.steps[:, None]))
-
-    return [build("MatMul", inputs, weights(layer)) for layer in layers]
+    codes, zeros = layer.codes.view(np.uint8) ^ ZERO, np.full((len(layer.steps), 1), ZERO, np.uint8)
+    centred = build("Sub", *(build("Cast", array, to=ir.DataType.FLOAT) for array in (codes, zeros)))
+    return build("MatMul", inputs, build("Transpose", build("Mul", centred, layer.steps[:, None])))
 
 
-def quantised(model: Runnable, device: Device, scheme: Scheme, products: Products) -> ir.Model:
+def quantised(model: Runnable, device: Device, scheme: Scheme, product: Product) -> ir.Model:
     """The model's graph, with the uneven channels learned from its sample."""
     graph_model = ir.load(model.export() / MODEL)
     ir.external_data.load_to_model(graph_model)
@@ -94,10 +93,14 @@ def quantised(model: Runnable, device: Device, scheme: Scheme, products: Product
             mixed = build("MatMul", build("Reshape", prepared, [-1, size]), preparation.mixer)
             shape = [1, -1, rows.shape[1]] if inputs.shape[0] == 1 else build("Shape", inputs)  # type: ignore[index]
             prepared = build("Reshape", mixed, shape)
-        layers = [preparation.rounded(matrix) for matrix in matrices]
-        for node, layer, product in zip(nodes, layers, products(build, prepared, layers), strict=True):
-            output, bias = _with_bias(node)
-            output.replace_all_uses_with(build("Add", product, layer.bias + bias))
+        outputs, biases = zip(*map(_with_bias, nodes), strict=True)
+        layer = preparation.rounded(matrix)
+                output.replace_all_uses_with(build("Add", product(build, prepared, layer), layer.bias + bias))
+            continue
+        layer = preparation.rounded(np.concatenate(matrices))  # layers that share an input are one product
+        joined = build("Add", product(build, prepared, layer), layer.bias + np.concatenate(biases))
+        for output, part in zip(outputs, build.split(joined, list(map(len, matrices))), strict=True):
+            output.replace_all_uses_with(part)
     for step in (RemoveUnusedNodesPass, NameFixPass):
         step()(graph_model)
     return graph_model
@@ -123,7 +126,7 @@ def _with_bias(product: ir.Node) -> tuple[ir.Value, Any]:
     after, *others = product.outputs[0].consumers()
     if after.op_type == "Add" and not others and np.ndim(bias := _constant(after.inputs[1])) == 1:
         return after.outputs[0], bias
-    return product.outputs[0], 0
+    return product.outputs[0], np.zeros(_constant(product.inputs[1]).shape[1], np.float32)
 
 
 def _sampled(graph_model: ir.Model, values: list[ir.Value], model: Runnable, device: Device) -> list[Any]:

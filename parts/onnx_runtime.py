@@ -42,7 +42,7 @@ class OnnxRuntime(GraphRuntime):
 
             scheme = rounding.WIDE if "AVX512VNNI" in cpu_features() else rounding.NARROW
             graph_int8.save(
-                graph_int8.quantised(model, device, scheme, graph_int8.integer_products),
+                graph_int8.quantised(model, device, scheme, graph_int8.integer_product),
                 model.compiled / MODEL,
             )
 

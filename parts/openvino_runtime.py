@@ -3,7 +3,6 @@
 The head runs in ONNX Runtime, because OpenVINO has no lasting way to keep a part of a bf16 graph in fp32.
 """
 
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -28,7 +27,7 @@ class OpenVinoRuntime(GraphRuntime):
 
     def __init__(self, model: Runnable, device: Device) -> None:
         super().__init__(model, device)
-        self.graph = replace(self.graph, longest_whole=LONGEST)
+        self.graph = self.graph.model_copy(update={"longest_whole": LONGEST})
         settings = {"INFERENCE_NUM_THREADS": thread_count(), "ENABLE_CPU_PINNING": False}
         if device.dtype == "int8":  # the rest runs in the CPU's quickest floats
             settings["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = 64
@@ -49,7 +48,7 @@ class OpenVinoRuntime(GraphRuntime):
 
         if device.dtype == "int8":
             whole = graph_int8.quantised(
-                model, device, rounding.Scheme(127, 1), graph_int8.compressed_products
+                model, device, rounding.Scheme(127, 1), graph_int8.compressed_product
             )
         else:
             whole = ir.external_data.load_to_model(ir.load(model.export() / MODEL))

@@ -26,21 +26,22 @@ Layers with a sliding window of N tokens have their own `keys_N`, `blocks_N` and
 
 from __future__ import annotations
 
-import json
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
+from pydantic import Field, ValidationError
 
 from zoo.plugins.batch import Batch, Ints
+from zoo.plugins.errors import InputError
 from zoo.plugins.hooks import Device
 from zoo.plugins.layout import Prompt, by_budget
 from zoo.plugins.questions import Floats
 from zoo.plugins.reading import ABSENT, Places, Reading, RecentStates, Wanted, span_bounds
 from zoo.plugins.runtime import Runnable, Runtime
+from zoo.plugins.specs import Frozen
 
 MODEL, DESCRIPTION = "model.onnx", "graph.json"
 SHORT, BLOCK = 256, 128
@@ -49,30 +50,40 @@ Arrays = dict[str, Any]
 _ONE = np.zeros(1, np.int64)
 
 
-@dataclass(frozen=True)
-class Graph:
+class Graph(Frozen):
     """What `graph.json` says of the graph beside it: all that is needed to feed it."""
 
+    format: Literal[1] = 1
+    """The version of the inputs and outputs."""
     width: int
     causal: bool
-    windows: Sequence[int | None]
+    positions: int
+    """How many positions the torso has."""
+    windows: list[int | None]
     """The sliding windows of its attention layers, with None for full attention. Empty if it cannot pack."""
     has_bias: bool = False
     is_recurrent: bool = False
     most_options: int | None = None
-    longest_whole: int = SHORT
-    """A tree of up to this many tokens is one block."""
+    longest_whole: int = Field(SHORT, exclude=True)
+    """A tree of up to this many tokens is one block. A runtime may choose this."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        return cls(**json.loads((folder / DESCRIPTION).read_bytes()))
+        try:
+            return cls.model_validate_json((folder / DESCRIPTION).read_bytes())
+        except ValidationError as error:
+            key = ".".join(map(str, error.errors()[0]["loc"]))
+            raise InputError(
+                f"{folder / DESCRIPTION}: {key!r} is not as this version writes it; upgrade"
+            ) from None
 
     def write(self, folder: Path) -> None:
-        (folder / DESCRIPTION).write_text(json.dumps(asdict(self), indent=2) + "\n", encoding="utf-8")
+        (folder / DESCRIPTION).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
 
     def torso_inputs(self, batch: Batch) -> Arrays:
         """The inputs from `ids` to `earlier`, for trees of one `padded_size`."""
-        slots = batch.bounds[:-1, None] + np.arange(padded_size(len(batch.trees[0])))
+        size = padded_size(len(batch.trees[0]))
+        slots = batch.bounds[:-1, None] + np.arange(size if self.windows else min(size, self.positions))
         rows, real = np.minimum(slots, batch.bounds[1:, None] - 1), slots < batch.bounds[1:, None]
         inputs: Arrays = {"ids": batch.ids, "places": real.ravel().nonzero()[0]}
         if not self.windows:
@@ -106,7 +117,7 @@ class Graph:
         spans = span_bounds(items, batch.bounds)
         pooling = np.zeros((len(spans), len(batch)), np.float32)
         for weights, (start, stop) in zip(pooling, spans.tolist(), strict=True):
-            weights[start:stop] = 1 / (stop - start)
+            weights[start:stop] = 1 / max(1, stop - start)
         head = {"known": np.zeros((1, self.width), np.float32), "options": _ONE, "owners": _ONE}
         head["reads"] = np.zeros((1, len(spans) + 1), np.float32)
         return {**self.torso_inputs(batch), "pooling": pooling, **head}
@@ -144,9 +155,8 @@ def padded_size(tokens: int) -> int:
 def _needed(seen: Any) -> tuple[Ints, Any]:
     """Of a mask [1, queries, tokens]: the tokens [1, keys] that any query sees, and their columns."""
     keys = seen[0].any(axis=0).nonzero()[0]
-    return keys[None], seen[..., keys[0] : keys[-1] + 1] if keys[-1] - keys[0] < len(keys) else seen[
-        ..., keys
-    ]
+    columns = slice(keys[0], keys[-1] + 1) if keys[-1] - keys[0] < len(keys) else keys
+    return keys[None], seen[..., columns]
 
 
 class GraphRuntime(Runtime):
@@ -167,8 +177,8 @@ class GraphRuntime(Runtime):
         reading = Reading(prompts)
         places = Places(reading.reads)
         done: list[Wanted] = []
-        known, missing = [], []
-        for item in reading.wanted:
+        known, missing = [], reading.wanted[:1]  # the head runs only after a torso
+        for item in reading.wanted[1:]:
             if item.is_recurring and (means := self._recent.get(item.key)) is not None:
                 done.append(item)
                 known.append(means)
@@ -200,8 +210,8 @@ class GraphRuntime(Runtime):
         for item in items:
             by_size.setdefault(padded_size(len(item.tree)), []).append(item)
         for size, alike in by_size.items():
-            shares = size <= SHORT
-            yield from by_budget(((item, len(item.tree)) for item in alike), self.pass_tokens * shares)
+            budget = self.pass_tokens if size <= SHORT else 0
+            yield from by_budget(((item, len(item.tree)) for item in alike), budget)
 
     def _run(self, items: Sequence[Wanted], inputs: Arrays) -> Sequence[Floats]:
         outputs = self.run(inputs)

@@ -23,7 +23,18 @@ def test_the_peer_gets_the_same_weights_and_gives_the_same_answers(cli, tmp_path
         "shape = { layers = 4, width = 32, parameters = 1, linear_parameters = 1 }\n"
         f'[bases.big.stand_in]\nmodel_type = "llama"\n{table}\n'
     )
-    result = cli("bench", "--base", "big", "--random", "--parts", "inference,serving", *ON_CPU, "--json").json
+    result = cli(
+        "bench",
+        "--base",
+        "big",
+        "--random",
+        "--parts",
+        "inference,serving",
+        "--runtime",
+        "torch",
+        *ON_CPU,
+        "--json",
+    ).json
     big = result["bases"]["big"]
     assert list(big["inference"]["workloads"]) == ["short", "long", "many questions", "stream"]
     assert big["inference"]["workloads"]["long"]["tokens"] > 1400
@@ -81,3 +92,11 @@ def test_jobs_take_turns_going_first():
         {name: lambda value, name=name: calls.append(f"{name}{value}") for name in "ab"}, [1, 2]
     )
     assert (calls, len(seconds["a"])) == (["a1", "b1", "a1", "b1", "b2", "a2"], 2)
+
+
+def test_each_runtime_is_timed_beside_the_bare_torso(cli, checkpoint):
+    result = cli("bench", "--base", checkpoint("bert"), "--parts", "runtimes", *ON_CPU, "--json").json
+    lengths = result["bases"]["bert"]["runtimes"]["lengths"]
+    assert list(lengths) == ["16", "48", "128", "512"]
+    assert lengths["16"]["ms"].keys() >= {"zoo, torch, fp32", "zoo, onnx, int8", "bare, openvino, fp32"}
+    assert lengths["512"]["of_goal"].keys() == {"fp32", "int8"}

@@ -42,6 +42,7 @@ def cpu_with_bf16(cpu_without_bf16):
     found = torch.cpu.get_capabilities() | {"avx512_bf16": True}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.cpu, "get_capabilities", lambda: found)
+        patch.setattr("zoo.plugins.cpu.has_bf16", lambda: True)
         yield
 
 

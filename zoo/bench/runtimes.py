@@ -9,11 +9,11 @@ from typing import Any
 from zoo.bench.bare import write_bare
 from zoo.bench.subject import Subject
 from zoo.data import starter
+from zoo.hardware import has_bf16
 from zoo.inference.runtimes import TORCH, by_preference
 from zoo.model.precision import of_floats
 from zoo.packages.writing import write_files
 from zoo.plugins import CheckError, Device
-from zoo.plugins.cpu import has_bf16
 from zoo.plugins.errors import first_line, require_extra
 from zoo.plugins.hooks import Dtype
 from zoo.progress import logger
@@ -49,7 +49,7 @@ def time_runtimes(subject: Subject, rounds: int) -> dict[str, Any]:
     except Exception as error:  # whatever transformers or the exporter objects to
         raise CheckError(f"its bare torso has no plain export: {first_line(error)}") from error
 
-    dtypes: list[Dtype] = ["fp32", "bf16", "int8"] if has_bf16() else ["fp32", "int8"]
+    dtypes: list[Dtype] = ["fp32", "bf16", "int8"] if has_bf16(device.name) else ["fp32", "int8"]
     devices = [Device("cpu", dtype, device.memory) for dtype in dtypes]
     ours = {(name, each.dtype): each for each in devices for name in by_preference(each)}
     bare = [side for side in BARE if side in ours]

@@ -1,7 +1,7 @@
 """Tracing a model's own torso and head, on tensors that stand for a batch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -73,6 +73,10 @@ class TracedPlan:
 class _Windows(TracedPlan):
     """A plan that only notes which windows the layers ask for."""
 
+    @property
+    def windows(self) -> list[int | None]:
+        return list(self._masks)
+
     def attend(self, module: nn.Module, query: torch.Tensor, *others: Any) -> torch.Tensor:  # type: ignore[override]
         self._masks[others[-1]] = query
         return torch.zeros_like(query).transpose(1, 2)
@@ -106,14 +110,22 @@ class TracedNetwork(nn.Module):
 
 
 def describe(network: Network) -> Graph:
-    torso, most = network.torso, network.heads[0].most_options
-    graph = Graph(torso.width, torso.causal, [None], bool(torso.position_bias), torso.is_recurrent, most)
+    torso = network.torso
+    graph = Graph(
+        width=torso.width,
+        causal=torso.causal,
+        positions=torso.window,
+        windows=[None] if torso.packs else [],
+        has_bias=bool(torso.position_bias),
+        is_recurrent=torso.is_recurrent,
+        most_options=network.heads[0].most_options,
+    )
     if not torso.packs:
-        return replace(graph, windows=[])
+        return graph
     inputs = graph.torso_inputs(Batch([Tree.plain([0, 0, 0])]))
     plan = _Windows({name: torch.from_numpy(array) for name, array in inputs.items()}, torso)
     TracedNetwork(network, []).states(plan.inputs, plan)
-    return replace(graph, windows=list(plan._masks))
+    return graph.model_copy(update={"windows": plan.windows})
 
 
 def trace(network: Network, graph: Graph) -> ir.Model:

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 REFERENCE = "onnx"
 """The runtime whose answers in fp32 are checked against torch's, and that the others are checked against."""
 CHECK, REFUSAL = "check.json", "refusal.txt"
-REVISION = 1
+REVISION = 2
 """Raise this when a change alters the graphs that are written or compiled."""
 
 
