@@ -94,9 +94,6 @@ def quantised(model: Runnable, device: Device, scheme: Scheme, product: Product)
             shape = [1, -1, rows.shape[1]] if inputs.shape[0] == 1 else build("Shape", inputs)  # type: ignore[index]
             prepared = build("Reshape", mixed, shape)
         outputs, biases = zip(*map(_with_bias, nodes), strict=True)
-        layer = preparation.rounded(matrix)
-                output.replace_all_uses_with(build("Add", product(build, prepared, layer), layer.bias + bias))
-            continue
         layer = preparation.rounded(np.concatenate(matrices))  # layers that share an input are one product
         joined = build("Add", product(build, prepared, layer), layer.bias + np.concatenate(biases))
         for output, part in zip(outputs, build.split(joined, list(map(len, matrices))), strict=True):
