@@ -55,7 +55,7 @@ class OpenVinoRuntime(GraphRuntime):
         graph, unconverted = whole.graph, model.compiled / "torso.onnx"
         _without_blocks(graph)
         (pooling,) = next(value for value in graph.inputs if value.name == "pooling").consumers()
-        states = pooling.inputs[1]
+        states: Any = pooling.inputs[1]
         states.name = STATES
         for path, inputs, outputs in (
             (unconverted, graph.inputs, [states]),

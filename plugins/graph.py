@@ -64,7 +64,7 @@ class Graph(Frozen):
     has_bias: bool = False
     is_recurrent: bool = False
     most_options: int | None = None
-    longest_whole: int = Field(SHORT, exclude=True)
+    longest_whole: int = Field(default=SHORT, exclude=True)
     """A tree of up to this many tokens is one block. A runtime may choose this."""
 
     @classmethod
@@ -129,9 +129,9 @@ def _recurrence_inputs(batch: Batch) -> Arrays:
         return np.stack([np.pad(part, (0, length - len(part)), constant_values=-1) for part in parts])
 
     trees, earlier = list(batch.parts()), np.arange(len(batch)) - 1
-    for trunk, branches in trees:
+    for trunk, some in trees:
         earlier[trunk[:1]] = -1
-        earlier[[branch[0] for branch in branches]] = trunk[-1] if len(trunk) else -1
+        earlier[[branch[0] for branch in some]] = trunk[-1] if len(trunk) else -1
     trunks, branches = padded([trunk for trunk, _ in trees]), padded([b for _, some in trees for b in some])
     return {
         "trunks": trunks,

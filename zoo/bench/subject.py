@@ -111,7 +111,7 @@ class Subject:
 
 def settled(model: Package, device: Device) -> str:
     """Compile the model as `auto` would in time, and return the runtime that it then takes."""
-    tried = set()
+    tried: set[str | None] = set()
     while (choice := choose(model.stored, model.digest, device))[1] not in {None, *tried}:
         tried.add(choice[1])
         with suppress(

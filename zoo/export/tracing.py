@@ -77,7 +77,7 @@ class _Windows(TracedPlan):
     def windows(self) -> list[int | None]:
         return list(self._masks)
 
-    def attend(self, module: nn.Module, query: torch.Tensor, *others: Any) -> torch.Tensor:  # type: ignore[override]
+    def attend(self, module: nn.Module, query: torch.Tensor, *others: Any) -> torch.Tensor:
         self._masks[others[-1]] = query
         return torch.zeros_like(query).transpose(1, 2)
 
