@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -13,6 +14,12 @@ from zoo.plugins.vision import Features
 Ints = NDArray[np.int64]
 
 SEES_ALL_LEAVES = -1
+
+
+@lru_cache(512)
+def _plain_arrays(count: int) -> Ints:
+    """The positions, branch and leaf [3, count] of a sequence. Making them anew would let other threads cut in."""
+    return np.stack([np.arange(count), np.ones(count, np.int64), np.zeros(count, np.int64)])
 
 
 @dataclass(frozen=True)
@@ -37,8 +44,7 @@ class Tree:
     @classmethod
     def plain(cls, ids: Sequence[int]) -> "Tree":
         """Return the tree of an ordinary sequence."""
-        count = len(ids)
-        return cls(np.array(ids), np.arange(count), np.ones(count, np.int64), np.zeros(count, np.int64))
+        return cls(np.array(ids), *_plain_arrays(len(ids)).copy())
 
     @classmethod
     def branching(cls, trunk: Sequence[int], branches: Sequence[Sequence[int]]) -> "Tree":

@@ -5,6 +5,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -237,11 +238,11 @@ class TreeLayout(Layout):
             positions=np.concatenate(
                 [np.arange(shared), *(shared + branch.positions for branch in branches)]
             ),
-            branch=np.repeat(np.arange(len(sizes)), sizes).clip(0 if self.spec.causal else 1),
+            branch=np.array([0 if self.spec.causal else 1, *range(1, len(sizes))]).repeat(sizes),
             leaf=np.concatenate([np.zeros(shared, np.int64), *(branch.leaf for branch in branches)]),
             images=images,
         )
-        starts = np.cumsum(sizes).tolist()
+        starts = accumulate(sizes)
         return Prompt([tree], [self._read(*pair, shared) for pair in zip(branches, starts, strict=False)])
 
     def _read(self, branch: _Branch, start: int, shared: int) -> ReadoutSpans:

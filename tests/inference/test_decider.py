@@ -15,10 +15,12 @@ from PIL import Image
 
 import zoo
 from tests.support import QUESTIONS, probabilities
+from zoo.data.requests import Request
 from zoo.hardware import choose_device
 from zoo.inference.decider import Decider
 from zoo.model.cache import TorsoCache
 from zoo.packages.loading import find_model
+from zoo.plugins import InputError
 from zoo.plugins.layout import OrderedQuestion
 from zoo.plugins.questions import Question
 
@@ -264,3 +266,19 @@ def test_small_models_that_share_a_server_answer_in_bf16_as_they_do_alone(traine
     device, cache = choose_device("cpu", "bf16"), TorsoCache()
     for weights in (find_model(trained("llama", seed)).weights for seed in (0, 1)):
         assert Decider(weights, device, cache=cache).decide(STATE) == Decider(weights, device).decide(STATE)
+
+
+def test_a_repeated_question_is_parsed_once_but_never_taken_for_another():
+    def asked(criteria):
+        question = {"type": "choice", "criteria": criteria}
+        return Request.parse({"state": "", "questions": {"q": question}}).questions["q"]
+
+    criteria = {"1": None, "2": 1}
+    first = asked(criteria)
+    assert asked(dict(criteria)) is first
+    assert asked({"2": 1, "1": None}).names == ("2", "1")
+    assert asked({"1": None, "2": True}).descriptions[1] is True
+    with pytest.raises(InputError, match="option names"):
+        asked({1: None, "2": 1})
+    criteria["3"] = None
+    assert (first.names, asked(criteria).names) == (("1", "2"), ("1", "2", "3"))

@@ -1,6 +1,7 @@
 """Requests, as the wire protocol gives them."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -12,15 +13,27 @@ from zoo.plugins.questions import Question
 MAX_QUESTIONS = 256
 MAX_CHARACTERS = 4 << 20
 """Of a request. Tokenising takes about a hundred times as much memory."""
+KEPT_QUESTIONS, KEPT_CHARACTERS = 512, 20_000
+
+_recent_questions: dict[str, Question] = {}
+"""Most requests repeat their questions. These are kept by the `repr` of plain data, which tells types and order."""
 
 
 def _question(raw: Any) -> Question:
     if isinstance(raw, Question):
         return raw
     raw = raw.model_dump() if hasattr(raw, "model_dump") else raw
-    if isinstance(raw, Mapping):
-        check_content(raw := plain_data(dict(raw)))
-    return Question.parse(raw)
+    if not isinstance(raw, Mapping):
+        return Question.parse(raw)
+    with suppress(KeyError, RecursionError, ValueError):  # it is new, or too deep or large to print
+        return _recent_questions[repr(raw)]
+    check_content(raw := plain_data(dict(raw)))
+    question = Question.parse(raw)
+    if len(text := repr(raw)) <= KEPT_CHARACTERS:
+        if len(_recent_questions) >= KEPT_QUESTIONS:
+            _recent_questions.clear()
+        _recent_questions[text] = question
+    return question
 
 
 @dataclass(frozen=True)

@@ -70,16 +70,19 @@ class Tokens:
         self._remembered.cache_clear()
 
     def _ids(self, text: str) -> list[int]:
-        return self.with_offsets(text)[0]
+        ids = self._encoded(text).ids
+        return ids if self._control.isdisjoint(ids) else self.with_offsets(text)[0]
 
-    def with_offsets(self, text: str) -> tuple[list[int], Offsets]:
-        """The ids of plain text, and the characters that each covers."""
+    def _encoded(self, text: str) -> Any:
         if len(text) > MAX_CHARACTERS:
             raise WindowError(f"a text of {len(text):,} characters is past any context window")
         if len(text) > CACHED_CHARACTERS:  # only the batch call lets other threads run meanwhile
-            (encoded,) = self._tokenizer.encode_batch([text], add_special_tokens=False)
-        else:
-            encoded = self._tokenizer.encode(text, add_special_tokens=False)
+            return self._tokenizer.encode_batch([text], add_special_tokens=False)[0]
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
+    def with_offsets(self, text: str) -> tuple[list[int], Offsets]:
+        """The ids of plain text, and the characters that each covers."""
+        encoded = self._encoded(text)
         if self._control.isdisjoint(encoded.ids):
             return encoded.ids, encoded.offsets
         # Some vocabularies hold their control tokens as ordinary pieces: spell those out.

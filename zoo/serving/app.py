@@ -1,7 +1,7 @@
 """The HTTP routes."""
 
 import json
-import secrets
+import random
 import time
 from typing import Any
 
@@ -19,9 +19,12 @@ from zoo.serving.openapi import description
 from zoo.serving.service import Service
 from zoo.serving.settings import Refusal
 
+_ids = random.Random()
+"""Of requests. They are no secret, and `uuid` would ask the system for each."""
+
 
 def _json(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    request_id = secrets.token_hex(16)
+    request_id = f"{_ids.getrandbits(128):032x}"
     headers = {"x-typesafe-request-id": request_id, "x-request-id": request_id, **(headers or {})}
     text = (
         content.model_dump_json()

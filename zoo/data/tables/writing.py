@@ -1,7 +1,6 @@
 """Writing a table a batch at a time. Text never becomes a formula."""
 
 import csv
-import io
 import json
 import math
 import re
@@ -10,6 +9,7 @@ from contextlib import contextmanager
 from datetime import date, time, timedelta
 from decimal import Decimal
 from itertools import chain, repeat
+from types import SimpleNamespace
 from typing import IO, Any
 
 from zoo.data.tables.cells import as_written
@@ -51,12 +51,14 @@ def _delimited(file: IO[bytes], header: list[str], style: Style) -> Iterator[Wri
         return harmless(as_written(cell))
 
     def write(rows: Sequence[Sequence[Any]]) -> None:
-        lines = []
-        for row in rows:  # with both line-ending characters named, a cell that holds either is quoted
-            line = io.StringIO()
-            csv.writer(line, delimiter=style.delimiter, lineterminator="\r\n").writerow(map(written, row))
-            lines.append(line.getvalue().removesuffix("\r\n") + style.newline)
-        file.write("".join(lines).encode(errors="backslashreplace"))
+        lines: list[str] = []
+        # With both line-ending characters named, a cell that holds either is quoted.
+        to_lines = csv.writer(
+            SimpleNamespace(write=lines.append), delimiter=style.delimiter, lineterminator="\r\n"
+        )
+        to_lines.writerows(map(written, row) for row in rows)
+        text = "".join(line.removesuffix("\r\n") + style.newline for line in lines)
+        file.write(text.encode(errors="backslashreplace"))
 
     file.write("\ufeff".encode() if style.has_mark else b"")
     write([header])
