@@ -88,8 +88,6 @@ def explaining_lite(purpose: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         if distribution() != LITE:
             raise
-        if error.name == "PIL":
-            raise _lacks_extra("reading an image", "PIL", "images") from None
         raise _not_in_lite(purpose, error.name) from None
 
 

@@ -41,7 +41,7 @@ def test_the_peer_gets_the_same_weights_and_gives_the_same_answers(cli, tmp_path
     for workload in big["inference"]["workloads"].values():
         assert workload["ms"].keys() >= {"zoo", "zoo, compact", "peer"}
         assert workload["largest_difference"]["zoo"] < 1e-3
-    assert big["serving"]["requests_a_second"].keys() == {"zoo", "peer"}
+    assert big["serving"]["requests_a_second"].keys() == {"zoo", "peer", "decide_many"}
 
 
 def test_a_model_that_the_peer_cannot_run_is_timed_alone(cli, checkpoint):

@@ -38,7 +38,9 @@ from zoo.serving import server
 from zoo.training import config
 
 NOT_RUN = {
-    r"python3 -m venv |\. \.venv/|pip install ": "installs packages; test_install.py installs the project",
+    r"python3 -m venv |\. \.venv/|(\S+/)?pip install ": "installs packages; test_install.py installs the project",
+    r"docker ": "needs a container engine; test_lite.py builds and serves what the image holds",
+    r"npm |node ": "needs Node's packages; test_lite.py runs the example",
     r"(python -m )?pytest\b": "runs tests",
     r"zoo bench\b": "takes minutes; test_bench.py runs it",
     r"zoo push \S+ s3://": "needs S3; test_sharing.py pushes to a mock",
@@ -57,7 +59,10 @@ MODELS = {
     "families.md": {"laya": "bert", "opendecider-nano": "llama"},
     "images.md": {"my-text-model": "qwen"},
     "untrained.md": {"bart-large-mnli": "llama"},
-    **{f"{page}.md": {"support": "llama"} for page in ("metrics", "packages", "report", "serving")},
+    **{
+        f"{page}.md": {"support": "llama"}
+        for page in ("deploying", "metrics", "packages", "report", "serving")
+    },
 }
 """Those that a page takes for granted."""
 ADDRESS = "http://127.0.0.1:8000"

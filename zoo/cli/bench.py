@@ -157,9 +157,9 @@ def _training(result: dict[str, Any]) -> None:
 def _serving(result: dict[str, Any]) -> None:
     rates = result["requests_a_second"]
     row = [*(f"{rate:.2f}" for rate in rates.values()), number(result["speedup"], 2)]
+    row += [number(result[key], 2) for key in ("share_of_decide_many", "share_of_matmul")]
     print_table(
-        ["serving", *rates, "zoo / peer", "of matmul rate"],
-        [["requests/s", *row, number(result["share_of_matmul"], 2)]],
+        ["serving", *rates, "zoo / peer", "zoo / decide_many", "of matmul rate"], [["requests/s", *row]]
     )
 
 
