@@ -18,7 +18,7 @@ def take_over(module: Any, forward: Forward) -> None:
     module.forward, module.weight = forward, nn.Parameter(hollow, requires_grad=False)
 
 
-def _packed(matrix: torch.Tensor, bias: torch.Tensor | None) -> Forward:
+def packed(matrix: torch.Tensor, bias: torch.Tensor | None) -> Forward:
     weight = torch.ops.mkldnn._reorder_linear_weight(matrix.contiguous(), None)
     return partial(_packed_product, weight, bias)
 
@@ -35,7 +35,7 @@ def can_pack(dtype: torch.dtype) -> bool:
         torch.randn(size, generator=generator).to(dtype) for size in ((80, 96), 80, (7, 96))
     )
     try:
-        found = _packed(matrix, bias)(rows)
+        found = packed(matrix, bias)(rows)
     except (RuntimeError, AttributeError):
         return False
     expected = nn.functional.linear(rows.float(), matrix.float(), bias.float())
@@ -49,4 +49,4 @@ def pack(layers: nn.Module, exercise: Callable[[], object]) -> None:
     with watching(layers, lambda module, _inputs: called.setdefault(module)):
         exercise()
     for module in called:
-        take_over(module, _packed(matrix_of(module), module.bias))
+        take_over(module, packed(matrix_of(module), module.bias))

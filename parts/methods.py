@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
+from zoo.parts import llama_lora
 from zoo.plugins import InputError, Torso, Training
 from zoo.plugins.errors import DamageError
 from zoo.plugins.linear import is_linear, is_transposed, matrix_of
@@ -114,7 +115,7 @@ class LoraMethod(Method):
     ) -> dict[str, nn.Parameter]:
         from peft import LoraConfig, inject_adapter_in_model
 
-        model, trained = torso.model, {}
+        model, trained, factors = torso.model, {}, {}
         targets = [name for name, *_ in start.layers(model)] if start else _targets(torso, advice, settings)
         config = LoraConfig(
             r=settings["lora_rank"],
@@ -134,6 +135,10 @@ class LoraMethod(Method):
                 trained[key] = factor.requires_grad_()
             dropout = layer.lora_dropout.default.train()
             layer.forward = partial(_adapted, layer.base_layer, down, up, layer.scaling["default"], dropout)
+            factors[layer] = down, up
+        if torso.device.type == "cpu" and not settings["lora_dropout"]:
+            for layer in torso.layers:
+                llama_lora.fuse(layer, factors, settings["lora_alpha"] / settings["lora_rank"])
         return trained
 
     @classmethod

@@ -32,6 +32,8 @@ class Sizes:
     """It is padded to a multiple of this."""
     block: int
     """A longer tree's queries run this many at a time."""
+    has_maskless_runs: bool = True
+    """Whether the opening run of an ordinary sequence is one block, however long, since it needs no mask."""
 
 
 CPU, GPU = Sizes(short=256, step=16, block=192), Sizes(short=512, step=64, block=512)
@@ -97,7 +99,7 @@ class Plan:
 
     def at(self, queries: Ints) -> "Plan":
         """Return the plan for layers whose only queries are these sorted tokens."""
-        return Plan(self.batch, self.causal, self.device, queries, self.bias)
+        return type(self)(self.batch, self.causal, self.device, queries, self.bias)
 
     def prepare(self, dtype: torch.dtype) -> None:
         """Build the masks for layers with no window now, and not in the first of those layers."""
@@ -172,8 +174,7 @@ class Plan:
     def _long(self, span: TreeRun, window: int | None, dtype: torch.dtype) -> list[Block]:
         batch, size, (queries,), (keys,) = self.batch, self.sizes.block, span.queries, span.keys
         blocks = []
-        if len(queries) == len(keys) and not self.bias:
-            # The opening run of an ordinary sequence needs no mask, however long it is.
+        if len(queries) == len(keys) and not self.bias and self.sizes.has_maskless_runs:
             ordinary = (batch.leaf[keys] <= 0) & (batch.branch[keys] <= 1)
             run = len(keys) if ordinary.all() else int(ordinary.argmin())
             run = min(run, window or run)
@@ -245,8 +246,6 @@ def _attend(
     query, key, value = (x.view(block.trees, -1, *x.shape[1:]).transpose(1, 2) for x in (query, key, value))
     if mask is None or not query.is_cpu or key.shape[2] > CPU.short:
         output = sdpa(query, key, value, mask, scaling, causal and mask is None)
-    elif query.requires_grad or key.requires_grad or value.requires_grad:
-        output = _by_products(query, key, value, mask.to(dtype), scaling or query.shape[-1] ** -0.5)
     else:  # on so few keys, the CPU's fused kernel is quicker in fp32 than in bf16
         query, key, value, mask = [x.float() if x.itemsize < 4 else x for x in (query, key, value, mask)]
         output = sdpa(query, key, value, mask, scaling)
@@ -275,20 +274,6 @@ def sdpa(
     return torch.nn.functional.scaled_dot_product_attention(
         query, key, value, mask, is_causal=is_causal, scale=scaling, enable_gqa=query.is_cpu
     )
-
-
-def _by_products(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor, scaling: float
-) -> torch.Tensor:
-    """Attend by two batched products, whose backward on a CPU is several times as quick as the fused kernel's.
-
-    The inputs and the output are [trees, heads, tokens, size]. Heads that share their keys share a product.
-    """
-    trees, heads, count, _ = query.shape
-    shared = trees, key.shape[1], heads // key.shape[1] * count, -1
-    scores = (query.reshape(shared) @ key.contiguous().mT).view(trees, heads, count, -1)
-    weights = torch.add(mask, scores, alpha=scaling).softmax(-1)
-    return (weights.view(shared) @ value.contiguous()).view(trees, heads, count, -1)
 
 
 AttentionInterface.register(NAME, tree_attention)

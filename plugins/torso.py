@@ -198,9 +198,15 @@ class Torso:
 
     def plan(self, batch: Batch) -> Plan:
         """Return the plan that says which tokens of a packed batch attend to which."""
-        from zoo.plugins import attention, gpu_plan
+        import torch
 
-        kind = gpu_plan.GpuPlan if self.device.type in gpu_plan.DEVICES else attention.Plan
+        from zoo.plugins import attention, gpu_plan, training_plan
+
+        kind = attention.Plan
+        if self.device.type in gpu_plan.DEVICES:
+            kind = gpu_plan.GpuPlan
+        elif self.device.type == "cpu" and torch.is_grad_enabled():
+            kind = training_plan.TrainingPlan if max(map(len, batch.trees)) <= training_plan.LONGEST else kind
         plan = kind(batch, self.causal, self.device, bias=self.position_bias)
         if plan.bias:  # it may be training, so it must not be computed inside a layer that is checkpointed
             plan.prepare(self.model.dtype)

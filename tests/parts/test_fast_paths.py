@@ -19,8 +19,8 @@ from zoo.inference.decider import Decider
 from zoo.model import torsos
 from zoo.model.torsos import load_torso
 from zoo.packages.loading import find_model
-from zoo.parts import graphs, int8, linears, torch_runtime
-from zoo.plugins import gpu_plan
+from zoo.parts import graphs, int8, linears, llama_lora, torch_runtime
+from zoo.plugins import gpu_plan, training_plan
 from zoo.plugins.batch import SEES_ALL_LEAVES, Batch, Tree
 from zoo.plugins.layout import OrderedQuestion
 from zoo.plugins.questions import Question
@@ -144,6 +144,51 @@ def test_rows_of_one_state_share_it_and_keep_their_gradients(checkpoint, family,
     alone = gradient([student.logits([prompt])[0][0] for prompt in prompts])
     assert error(gradient(student.logits(shared)[0]), alone) < 1e-4
     assert error(gradient(student.logits(shared[::-1])[0]), alone) > 0.01
+
+
+@pytest.mark.parametrize("family", ["llama", "minicpm"])
+def test_llamas_written_out_backward_is_autograds(checkpoint, monkeypatch, family):
+    """In bf16 both round, so each is measured against fp32."""
+    base, batch = (
+        pinned(checkpoint(family)),
+        Batch([Tree.plain(IDS[:290]), fork(*np.split(IDS[290:350], [20, 45]))]),
+    )
+
+    def results(dtype, is_fused):
+        torch.manual_seed(0)
+        student = DecisionModule(base, 3, Settings(lora_alpha=40), choose_device("cpu", dtype))
+        for factor in student.trained.values():
+            factor.data.normal_(std=0.02)
+        assert all("forward" in vars(layer) for layer in student.torso.layers) == is_fused
+        with student.autocast():
+            states = student.torso.encode(batch, np.arange(0, 350, 2)).float()
+        return states, *torch.autograd.grad(states, list(student.trained.values()), torch.randn_like(states))
+
+    fused = [results(dtype, True) for dtype in ("fp32", "bf16")]
+    monkeypatch.setattr(llama_lora, "fuse", lambda *_: None)
+    monkeypatch.setattr(training_plan, "LONGEST", 0)
+    exact, rounded = (results(dtype, False) for dtype in ("fp32", "bf16"))
+    assert max(map(error, fused[0], exact)) < 1e-5
+    assert np.mean([*map(error, fused[1], exact)]) < 1.25 * np.mean([*map(error, rounded, exact)])
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_attention_by_products_has_the_fused_kernels_gradients_when_few_tokens_ask(causal):
+    """One tree has no query. In the long one, a block of queries needs keys that are not consecutive."""
+    long = fork(*np.split(IDS[:400], [50, 250])) if causal else Tree.plain(IDS[:400])
+    batch = Batch([Tree.plain(IDS[:9]), Tree.plain(IDS[:20]), long, Tree.plain(IDS[:7])])
+    asking = np.r_[3:9, 30:429:2, 435]
+    torch.manual_seed(0)
+    query = torch.randn(1, 4, len(asking), 8, requires_grad=True)
+    key, value = (torch.randn(1, 2, len(batch), 8, requires_grad=True) for _ in range(2))
+    pull = torch.randn(1, len(asking), 4, 8)
+    plan = training_plan.TrainingPlan(batch, causal, torch.device("cpu")).at(asking)
+    for window in (None, 30):
+        seen = torch.from_numpy(batch.visible(asking, np.arange(len(batch)), causal, window))
+        expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, seen, enable_gqa=True)
+        outputs = plan.attend(None, query, key, value, None, window), expected.transpose(1, 2)
+        gradients = [torch.autograd.grad(output, (query, key, value), pull) for output in outputs]
+        assert max(error(*outputs), *map(error, *gradients)) < 1e-5
 
 
 def test_a_schedule_brings_rows_of_one_state_together_and_loses_none():
