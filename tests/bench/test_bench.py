@@ -1,6 +1,8 @@
 """`zoo bench` runs and compares like with like. No test judges a time."""
 
 import json
+import runpy
+from pathlib import Path
 
 import pytest
 import transformers
@@ -8,7 +10,9 @@ import transformers
 from tests import tiny
 from tests.support import SHARED, needs_shared
 from zoo.bench import run
-from zoo.bench.processes import python
+from zoo.bench.processes import python, time_limit
+from zoo.bench.training import peak_flops
+from zoo.plugins import CheckError
 from zoo.registry import read_registry
 from zoo.scoring.timing import interleaved
 
@@ -84,6 +88,45 @@ def test_stand_ins_have_the_layers_of_the_real_configs(name, folder):
 
     stand_in = transformers.AutoConfig.for_model(**read_registry().bases[name].stand_in)
     assert layers(stand_in) == layers(transformers.AutoConfig.from_pretrained(SHARED / "configs" / folder))
+
+
+@pytest.mark.parametrize(
+    ("card", "peak"),
+    {
+        **{"NVIDIA H100 80GB HBM3": 989e12, "NVIDIA H100 PCIe": 756e12, "NVIDIA GH200 480GB": 989e12},
+        **{
+            "NVIDIA A100-SXM4-80GB": 312e12,
+            "NVIDIA RTX A1000": None,
+            "NVIDIA A100-SXM4-40GB MIG 1g.5gb": None,
+        },
+    }.items(),
+)
+def test_a_card_is_known_by_whole_words(card, peak):
+    assert peak_flops(card) == peak
+
+
+def test_a_side_that_hangs_is_ended_at_its_time_limit():
+    hanging = python("a side", "-c", "input(); input()")
+    with time_limit(0.2), hanging as process, pytest.raises(CheckError, match="a side ran out of time"):
+        process.ask(1)
+
+
+def test_the_gpu_report_gives_every_other_figure_when_a_part_fails(monkeypatch, capsys):
+    script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "gpu.py"))
+
+    def prepare(report, base):
+        if base == "gemma-4-e2b":
+            raise OSError("no room")
+        report.subjects[base] = None
+        return "done"
+
+    for part in ("tests", "recipe", "latency"):
+        monkeypatch.setattr(script["Report"], part, lambda *_: "a figure")
+    monkeypatch.setattr(script["Report"], "prepare", prepare)
+    monkeypatch.setattr(script["Report"], "training", lambda _, base: {"minicpm5-2b": "a figure"}[base])
+    assert script["main"](["--device", "cpu", "--minutes", "1e4"]) == 1
+    shown = capsys.readouterr().out
+    assert shown.count("a figure") == 6 and "Failed: gemma-4-e2b, making it; qwen3.5-2b, training." in shown
 
 
 def test_jobs_take_turns_going_first():

@@ -28,7 +28,7 @@ from zoo.scoring.agreement import CHECKED_CHARACTERS, CHECKED_ROWS, FEWEST_CHECK
 from zoo.scoring.timing import LATENCY_REQUESTS
 from zoo.training.class_vectors import EXAMPLES_A_CLASS
 from zoo.training.config import RunConfig, shape_of
-from zoo.training.memory import activation_bound
+from zoo.training.memory import BYTES_A_TRAINED_WEIGHT, USABLE_MEMORY, activation_bound
 from zoo.training.preflight import SAMPLE_ROWS, Readability
 from zoo.training.sampler import ROWS_TOGETHER, total_draws
 from zoo.training.teaching import Source
@@ -61,7 +61,6 @@ BYTES_A_TRAINED_PARAMETER = 4 * (4 + 3 + 3 + 1)
 """Its value, gradient and two moments; a checkpoint of three of those, twice while it is written; the result."""
 BYTES_A_LOADED_PARAMETER = 4 + 4 + 2
 """In fp32 for the precision checks, and in the mapped file and a repacked copy while it is loaded."""
-ANSWERING_SHARE = 0.6
 BYTES_A_SAMPLE, BYTES_A_SAMPLED_OPTION = 400, 8
 
 
@@ -335,15 +334,19 @@ class ArmCost:
         # A text's windows are answered a pass at a time, though they are trained on together.
         window = (self._reads_state_alone and config.first_settings.window) or tokens
         at_once = min(tokens, max(token_budget(self.device), window))
-        answering = ANSWERING_SHARE * at_once * activation_bound(self._features, 4) / config.layers + masks
+        answering = at_once * activation_bound(self._features, 4) / config.layers + masks
         kept = 0 if self.is_frozen else activation_bound(self._features, size if self._is_adapter else 4)
-        training = ANSWERING_SHARE * tokens * kept + BYTES_A_TRAINED_PARAMETER * self._trained_parameters
+        state, helper = BYTES_A_TRAINED_PARAMETER * self._trained_parameters, size * self._helper_parameters
         drawn = max(self._draws(stage.settings, train)[0].rows for stage in config.stages)
         schedule = drawn * (BYTES_A_SAMPLE + BYTES_A_SAMPLED_OPTION * self.lengths.options)
         loading = BYTES_A_LOADED_PARAMETER * self.parameters
-        return int(
-            self.weight_bytes + schedule + answering + max(training + size * self._helper_parameters, loading)
-        )
+        most = self.weight_bytes + schedule + answering + max(tokens * kept + state + helper, loading)
+        if (
+            self.device.is_gpu
+        ):  # passes are sized to its memory, and a helper is let go before the student loads
+            on_device = (4 + BYTES_A_TRAINED_WEIGHT) * self._trained_parameters
+            most = min(most, max(USABLE_MEMORY * self.device.memory, self.weight_bytes + on_device, helper))
+        return int(most)
 
     @property
     def _helper_parameters(self) -> int:

@@ -179,7 +179,8 @@ def dry_run(plan: Plan, device: Device) -> dict[str, Any]:
         floor += int(runs * answers * (BYTES_AN_ANSWER + BYTES_A_PROBABILITY * options))
     # Bases stay loaded from run to run, in two precisions, and arms are timed together as far as they fit.
     sizes = {(cost.config.base.name, cost.config.layers): cost.parameters for cost in costs.values()}
-    floor += min(6 * sum(sizes.values()), int(KEPT_MEMORY * device.memory))
+    room = int(KEPT_MEMORY * device.memory)
+    floor += min(6 * sum(size for size in sizes.values() if 2 * size <= room), room)
     together = min(sum(2 * cost.weight_bytes for cost in costs.values()), int(MEMORY_SHARE * device.memory))
     for name, cost in costs.items():
         arms[name]["memory_bytes"] = floor + cost.peak_bytes(counts.get("train", Count(0, 0)))

@@ -4,6 +4,7 @@ import json
 import sys
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from timeit import repeat, timeit
@@ -12,9 +13,9 @@ from typing import Any
 Handler = Callable[[dict[str, Any]], Any]
 
 KINDS_OF_WORK = {
-    "attention": ("scaled_dot_product", "flash", "fmha", "sdpa"),
+    "attention": ("scaled_dot_product", "flash", "fmha", "sdpa", "flex_attention"),
     "matrix products": ("aten::mm", "aten::addmm", "linear_pointwise", "gemm", "nvjet"),
-    "recurrence": ("aten::bmm", "solve_triangular", "convolution", "chunk_"),
+    "recurrence": ("aten::bmm", "solve_triangular", "convolution", "chunk_", "_w_u_", "_wy_", "l2norm"),
 }
 
 
@@ -59,7 +60,11 @@ def training(
     device: str,
     precision: str,
     compiles: bool,
+    memory: int | None = None,
 ) -> Handler:
+    """With `memory`, it works as on a device of that many bytes, and makes room for a row that fills the window."""
+    import torch
+
     from zoo.data.datasets import read_parts
     from zoo.hardware import choose_device, synchronize
     from zoo.registry import read_registry
@@ -70,16 +75,27 @@ def training(
     from zoo.training.trainer import Trainer
 
     chosen, read = choose_device(device, precision), read_parts({"train": [rows]}, read_registry())["train"]
+    is_cuda = chosen.name.startswith("cuda")
+    if memory and is_cuda:
+        torch.cuda.set_per_process_memory_fraction(min(1.0, memory / chosen.memory), chosen.name)
+    chosen = replace(chosen, memory=min(memory or chosen.memory, chosen.memory))
     student = DecisionModule(Pinned(**base), layers, Settings(**settings), chosen)
     steps = schedule(read, student.settings, "bench", [1] * len(read))
-    trainer = Trainer(student, "bench", student.fit_to_memory(1))
-    is_compiled = compiles and student.compile()
+    is_compiled, longest = compiles and student.compile(), student.spec.prompt.window if memory else 1
+    trainer = Trainer(student, "bench", student.fit_to_memory(longest, steps[0]))
 
     def handle(message: dict[str, Any]) -> Any:
-        before = trainer.record["tokens"]
-        trainer.step(steps[message["step"]], message["step"], len(steps))
+        before, number = trainer.record["tokens"], message["step"]
+        trainer.upcoming = steps[(number + 1) % len(steps)]
+        trainer.step(steps[number], number, len(steps))
         synchronize(chosen)
-        return {"tokens": trainer.record["tokens"] - before, "compiled": is_compiled}
+        return {
+            "tokens": trainer.record["tokens"] - before,
+            "compiled": is_compiled,
+            "pass_tokens": trainer.budget,
+            "checkpointing": student.is_checkpointing,
+            "gpu_peak_mb": torch.cuda.max_memory_reserved(chosen.name) / 2**20 if is_cuda else None,
+        }
 
     return handle
 

@@ -37,7 +37,8 @@ def counted(model, **batch):
 def wait(*_):
     if torch.cuda.is_available():
         torch.cuda.synchronize()
-    print(json.dumps({"tokens": sum(tokens)}), file=answers, flush=True)
+    peak = torch.cuda.max_memory_reserved() / 2**20 if torch.cuda.is_available() else None
+    print(json.dumps({"tokens": sum(tokens), "gpu_peak_mb": peak}), file=answers, flush=True)
     tokens.clear()
     sys.stdin.readline()
 train.StrandsDeciderModel.forward = counted

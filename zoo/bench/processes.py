@@ -5,12 +5,27 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import IO, Any
 
 from zoo.plugins.errors import CheckError
+
+_deadline: ContextVar[float | None] = ContextVar("deadline", default=None)
+
+
+@contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """The processes that this block starts are ended after this long, and asking them is then an error."""
+    token = _deadline.set(time.monotonic() + seconds)
+    try:
+        yield
+    finally:
+        _deadline.reset(token)
 
 
 class Process:
@@ -30,6 +45,8 @@ class Process:
 
     def stopped(self) -> CheckError:
         code = self.child.wait()
+        if (deadline := _deadline.get()) and time.monotonic() >= deadline:
+            return CheckError(f"{self.name} ran out of time")
         self._log.seek(0)
         last = self._log.read().strip().rpartition("\n")[2]
         return CheckError(f"{self.name} stopped with exit code {code}: {last}")
@@ -50,7 +67,12 @@ def python(name: str, *arguments: Any) -> Iterator[Process]:
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, text=True) as child,
     ):
+        deadline = _deadline.get()
+        timer = threading.Timer((deadline or 0) - time.monotonic(), child.kill)
+        if deadline:
+            timer.start()
         try:
             yield Process(name, child, log)
         finally:
+            timer.cancel()
             child.kill()

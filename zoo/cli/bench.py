@@ -139,10 +139,11 @@ def _training(result: dict[str, Any]) -> None:
             f"{measured['rows_a_second']:.2f}",
             f"{measured['tokens_a_second']:,.0f}",
             number((measured["memory"] or {}).get("peak_mb"), 0),
+            number(measured["gpu_peak_mb"], 0),
         ]
         for side, measured in result["sides"].items()
     ]
-    print_table(["training", "rows/s", "tokens/s", "peak MB"], rows)
+    print_table(["training", "rows/s", "tokens/s", "peak MB", "on the GPU"], rows)
     facts = [
         f"{result['share_of_matmul']:.0%} of the matmul rate",
         "compiled" if result["compiled"] else "not compiled",

@@ -17,7 +17,7 @@ WORKING_LAYERS = 4
 
 def activation_bound(features: float, size: int) -> float:
     """At least what one token keeps for the backward pass, by the summed inputs and outputs of the linear layers."""
-    return 2.5 * features * size
+    return 1.5 * features * size
 
 
 def saved_bytes(forward: Callable[[], object], model: nn.Module) -> int:
