@@ -1,9 +1,10 @@
 """Writing a network's graph into a folder, once it has given torch's answers."""
 
+import io
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 
 import numpy as np
@@ -47,7 +48,10 @@ def write_graph(network: Network, folder: Path) -> None:
     except Exception as error:  # whatever in a model's code torch cannot follow
         if is_out_of_room(error) or isinstance(error, MemoryError | ExportError):
             raise
-        raise ExportError(f"torch cannot trace it ({type(error).__name__}: {first_line(error)})") from error
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise ExportError(f"torch cannot trace it ({type(cause).__name__}: {first_line(cause)})") from error
     ir.save(model, folder / MODEL, external_data=f"{MODEL}.data")
     graph.write(folder)
 
@@ -80,7 +84,7 @@ def quiet_exporter() -> Iterator[None]:
         logging.getLogger(name) for name in ("torch.onnx", "torch.export", "onnxscript", "onnx_ir", "root")
     ]
     levels = [logger.level for logger in loggers]
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
         try:
             for logger in loggers:
                 logger.setLevel(logging.ERROR)
