@@ -12,6 +12,11 @@ TOLERANCE = 0.05
 """Relative, for each output and each gradient. It allows for the rounding of bf16."""
 COMPILED_VARIANTS = 256
 """torch's own limit is 8 for each function, which the norms of one model can pass."""
+_CHECKER = ThreadPoolExecutor(1, "kernel check")
+"""A check is asked for inside a layer, and this thread has none of its autocast, inference mode or checkpointing.
+
+It stays alive: torch 2.11 can crash if the first thread that compiled has ended.
+"""
 
 Kernel = Callable[..., torch.Tensor]
 
@@ -56,9 +61,7 @@ def fault_of(
                 return f"its {'gradients' if number else 'values'} differ from the plain ones by {gap:.0%}"
         return None
 
-    # The caller is inside a layer. A new thread has none of its autocast, inference mode or checkpointing hooks.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(compare).result()
+    return _CHECKER.submit(compare).result()
 
 
 def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
