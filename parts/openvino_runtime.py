@@ -6,6 +6,8 @@ The head runs in ONNX Runtime, because OpenVINO has no lasting way to keep a par
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from zoo.parts.onnx_runtime import open_session
 from zoo.plugins import Device
 from zoo.plugins.cpu import thread_count
@@ -15,6 +17,7 @@ from zoo.plugins.libraries import import_openvino
 from zoo.plugins.runtime import Runnable
 
 TORSO, HEAD, STATES = "torso.xml", "head.onnx", "states"
+BY_TOKEN = {"ids", "positions", "places"}
 LONGEST = 4096
 """A longer tree runs in ONNX Runtime, block by block and in fp32, so that its mask need not be a square."""
 
@@ -82,8 +85,14 @@ class OpenVinoRuntime(GraphRuntime):
     def run(self, inputs: Arrays) -> Any:
         if "queries" in inputs and len(inputs["queries"]) > 1:
             return self._by_blocks.run(None, inputs)
+        # Each new number of tokens costs milliseconds of code generation, so there are 16 for each doubling.
+        tokens = len(inputs["ids"])
+        if spare := -tokens % max(1, 2 ** tokens.bit_length() // 32):
+            inputs = inputs | {
+                name: np.resize(inputs[name], tokens + spare) for name in BY_TOKEN & inputs.keys()
+            }
         given = [inputs[name] for name in self._torso_inputs]
-        inputs[STATES] = self._request.infer(given, share_inputs=True, share_outputs=True)[0]
+        inputs[STATES] = self._request.infer(given, share_inputs=True, share_outputs=True)[0][:tokens]
         return self._head.run(None, {name: inputs[name] for name in self._head_inputs})
 
 
