@@ -30,6 +30,7 @@ def cpu_without_bf16():
     found = {**torch.cpu.get_capabilities(), "avx512_bf16": False, "amx_bf16": False}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.cpu, "get_capabilities", lambda: found)
+        patch.setattr(torch.backends.mps, "is_available", lambda: False)  # and a Mac uses its CPU
         patch.setattr("zoo.plugins.cpu.has_bf16", lambda: False)
         yield
 

@@ -42,6 +42,7 @@ NOT_RUN = {
     r"docker ": "needs a container engine; test_lite.py builds and serves what the image holds",
     r"npm |node ": "needs Node's packages; test_lite.py runs the example",
     r"(python -m )?pytest\b": "runs tests",
+    r"python benchmarks/gpu.py": "takes minutes; test_bench.py runs its parts",
     r"zoo bench\b": "takes minutes; test_bench.py runs it",
     r"zoo push \S+ s3://": "needs S3; test_sharing.py pushes to a mock",
     r".* --executor ray": "needs a cluster; test_ray.py starts one",

@@ -15,7 +15,8 @@ Handler = Callable[[dict[str, Any]], Any]
 KINDS_OF_WORK = {
     "attention": ("scaled_dot_product", "flash", "fmha", "sdpa", "flex_attention"),
     "matrix products": ("aten::mm", "aten::addmm", "linear_pointwise", "gemm", "nvjet"),
-    "recurrence": ("aten::bmm", "solve_triangular", "convolution", "chunk_", "_w_u_", "_wy_", "l2norm"),
+    "batched products": ("aten::bmm", "aten::baddbmm"),
+    "recurrence": ("solve_triangular", "convolution", "chunk_", "_w_u_", "_wy_", "l2norm"),
 }
 
 
