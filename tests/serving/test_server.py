@@ -233,6 +233,28 @@ def test_small_requests_cannot_starve_a_large_one(local, monkeypatch):
     assert gate.batches[:6] == [["large"], ["small"]] * 3
 
 
+def test_a_pass_waits_for_clients_that_were_just_answered_but_never_for_a_lone_one(local, monkeypatch):
+    monkeypatch.setattr("zoo.serving.batching.time", SimpleNamespace(monotonic=lambda: 0))
+    monkeypatch.setattr("zoo.serving.batching.PAUSE_SECONDS", 2 * PATIENCE)
+    gate, batcher = Gate(monkeypatch), Batcher(lambda *_: None)
+
+    def ask(state):
+        return batcher.submit(local[0], local[0].prepare({"state": state}))
+
+    gate.open(1)
+    ask("alone").result(PATIENCE)
+    ask("a")
+    wait_for(lambda: len(gate.batches) == 2)
+    ask("b")
+    gate.open()
+    wait_for(lambda: len(batcher.waiting) == 1)
+    ask("a again").result(PATIENCE)
+    monkeypatch.setattr("zoo.serving.batching.PAUSE_SECONDS", 0.001)
+    ask("the last").result(PATIENCE)
+    batcher.close()
+    assert list(map(sorted, gate.batches)) == [["alone"], ["a"], ["a again", "b"], ["the last"]]
+
+
 def test_work_stops_when_its_client_leaves(server, monkeypatch):
     gate, batcher = Gate(monkeypatch), server.service.batcher
     with sending(server, json.dumps(large("begun")).encode()):

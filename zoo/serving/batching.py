@@ -1,6 +1,7 @@
 """The thread that runs the models, and the order in which requests get their forward passes."""
 
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -10,6 +11,9 @@ from zoo.inference.decider import Decider, Prepared
 from zoo.model.answers import Reply
 from zoo.plugins.layout import batches
 from zoo.plugins.questions import Floats
+
+PAUSE_SECONDS = 0.003
+"""Once no request has come for this long, a round waits for no more."""
 
 
 class QueuedRequest:
@@ -37,6 +41,9 @@ class Batcher:
     In a round, each model first answers as many whole requests as fit in one pass, the shortest first.
     Then, of the other requests, the one that has waited longest gets one pass. So a small request waits
     for at most one pass of the large ones, and no stream of small ones can starve a large one.
+
+    Clients that were just answered often ask again at once. A round waits for them while they keep coming, since
+    a pass of short texts costs mostly the reading of the weights, however many share it.
     """
 
     def __init__(self, on_batch: Callable[[Decider, int], None]) -> None:
@@ -45,6 +52,8 @@ class Batcher:
         """The unfinished requests, in the order in which they arrived or last had a pass."""
         self._changed = threading.Condition()
         self._is_closed = False
+        self._expected, self._expected_until = 0, 0.0
+        """How many requests were in when the last pass ended, and when to stop waiting for as many: one pass later."""
         self.thread = threading.Thread(target=self._work, name="zoo-models", daemon=True)
         self.thread.start()
 
@@ -53,7 +62,8 @@ class Batcher:
         request = QueuedRequest(decider, prepared)
         with self._changed:
             self.waiting.append(request)
-            self._changed.notify()
+            if len(self.waiting) == 1 or not self._is_short():
+                self._changed.notify()
         return request.future
 
     def close(self) -> None:
@@ -72,6 +82,10 @@ class Batcher:
         """Wait for requests, and run one round. Returns False once the queue is closed."""
         with self._changed:
             self._changed.wait_for(lambda: self.waiting or self._is_closed)
+            seen = 0
+            while len(self.waiting) > seen and self._is_short():
+                seen = len(self.waiting)
+                self._changed.wait(PAUSE_SECONDS)
             if self._is_closed:
                 return False
             present = [request for request in self.waiting if not request.future.done()]
@@ -85,11 +99,17 @@ class Batcher:
             self.waiting = [request for request in reordered if not request.future.done()]
         return True
 
+    def _is_short(self) -> bool:
+        """Whether fewer requests wait than are expected, and would leave half a pass empty."""
+        if len(self.waiting) >= self._expected or time.monotonic() > self._expected_until:
+            return False
+        return sum(request.tokens / request.decider.runtime.pass_tokens for request in self.waiting) < 0.5
+
     def _run_pass(self, requests: list[QueuedRequest]) -> None:
         """Run the next pass of these requests as one, and answer those that it completes."""
         if not (requests := [request for request in requests if not request.future.done()]):
             return
-        decider = requests[0].decider
+        decider, started = requests[0].decider, time.monotonic()
         due = [(request, index) for request in requests for index in request.passes[0]]
         try:
             if not any(request.logits for request in self.waiting):  # no request is split between runtimes
@@ -99,6 +119,8 @@ class Batcher:
             if len(requests) == 1:
                 return _settle(requests[0].future, error)
         else:
+            now = time.monotonic()
+            self._expected, self._expected_until = len(self.waiting), now + (now - started)
             self._on_batch(decider, sum(len(request.prepared) for request in requests))
             for request, index in due:
                 request.logits[index] = list(islice(logits, len(request.prompts[index].reads)))
