@@ -39,7 +39,9 @@ def counted(*arguments, run=KernelRule.run):
 
 
 Autotuner._bench = lambda *_, **__: [0.0] * 3  # there is no GPU to time the choices on
-sys.modules[fla.ops.common.chunk_delta_h.__name__].range = loop
+for name, module in list(sys.modules.items()):
+    if name.startswith(fla.ops.__name__):
+        module.range = loop
 KernelRule.run, kernels.TOLERANCE, syncs = counted, 1e-4, []
 base = Use((1, 16), (2, 16), torch.float32, torch.device("cpu"), trains=False)
 faults = {
