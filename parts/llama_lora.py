@@ -4,7 +4,7 @@ Autograd's own makes passes over memory that are not needed: it widens each norm
 for each term of a sum.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -47,7 +47,7 @@ def fuse(layer: Any, factors: Mapping[nn.Module, tuple[nn.Parameter, nn.Paramete
 def _forward(
     layer: Any,
     plain: Callable[..., torch.Tensor],
-    projections: list[Projection],
+    projections: Sequence[Projection],
     states: torch.Tensor,
     **options: Any,
 ) -> torch.Tensor:
@@ -144,7 +144,7 @@ class _Norm(torch.autograd.Function):
         return unit[0].mul_(norm.weight)
 
     @staticmethod
-    def backward(ctx: Any, pull: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, pull: torch.Tensor) -> tuple[torch.Tensor, None]:
         (rows, square), weight = ctx.saved_tensors, ctx.norm.weight
         factor = (square + ctx.norm.variance_epsilon).rsqrt()[:, None]
         centred = torch.ops.aten.native_layer_norm_backward(
@@ -170,7 +170,7 @@ class _Rotary(torch.autograd.Function):
         return _turned(vectors, cos, sin, 1)
 
     @staticmethod
-    def backward(ctx: Any, pull: torch.Tensor) -> tuple[torch.Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, pull: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         cos, sin = ctx.saved_tensors
         return _turned(pull, cos, sin, -1), None, None
 

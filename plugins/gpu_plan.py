@@ -85,7 +85,7 @@ class GpuPlan(Plan):
         self._placed: dict[tuple[Any, ...], dict[str, Any]] = {}
         self._only: tuple[torch.Tensor, torch.Tensor] | None = None
 
-    def placed(self, build: Callable[..., dict[str, Any]], *arguments: Hashable) -> dict[str, Any]:
+    def placed(self, build: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
         """Return `build(batch, *arguments)` with its arrays on the device. It is built once."""
         if (key := (build, *arguments)) not in self._placed:
             self._placed[key] = {
@@ -160,12 +160,15 @@ class GpuPlan(Plan):
     def _whole_mask(self, window: int | None, dtype: torch.dtype) -> torch.Tensor:
         """Return the additive mask for the rows of `_rows`, [rows, heads or 1, length, length]."""
         if (window, dtype) not in self.masks:
-            marks, layout = self.placed(_marks), self.placed(_rows)
+            (tree, branch, leaf, positions), layout = self.placed(_marks).values(), self.placed(_rows)
             rows, columns = layout["tokens"][:, :, None], layout["tokens"][:, None, :]
-            seen = sees(*marks.values(), rows, columns, self.causal, window) & layout["is_real"][:, None]
+            seen = (
+                sees(tree, branch, leaf, positions, rows, columns, self.causal, window)
+                & layout["is_real"][:, None]
+            )
             mask = torch.full_like(seen, -torch.inf, dtype=dtype).masked_fill_(seen, 0)[:, None]
             if self.bias:
-                offsets = marks["positions"][columns].long() - marks["positions"][rows]
+                offsets = positions[columns].long() - positions[rows]
                 mask = mask + self.bias(offsets.flatten(0, 1)).unflatten(1, offsets.shape[:2]).movedim(1, 0)
             self.masks[window, dtype] = mask.to(dtype).contiguous()
         return self.masks[window, dtype]

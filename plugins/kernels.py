@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
@@ -69,11 +70,12 @@ def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
     from torch._dynamo import config
     from torch.fx.experimental import _config as shapes
 
+    no_duck_shapes = partial(shapes.patch, use_duck_shape=False)  # type: ignore[attr-defined]
     inner = torch.compile(function, dynamic=True, **options)
 
     def call(*arguments: Any, **keywords: Any) -> Any:
         # With duck shapes, sizes that happen to be equal in the first call must stay so, or it compiles again.
-        with config.patch(recompile_limit=COMPILED_VARIANTS), shapes.patch(use_duck_shape=False):
+        with config.patch(recompile_limit=COMPILED_VARIANTS), no_duck_shapes():
             return inner(*arguments, **keywords)
 
     return call

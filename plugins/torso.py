@@ -202,7 +202,7 @@ class Torso:
 
         from zoo.plugins import attention, gpu_plan, training_plan
 
-        kind = attention.Plan
+        kind: type[Plan] = attention.Plan
         if self.device.type in gpu_plan.DEVICES:
             kind = gpu_plan.GpuPlan
         elif self.device.type == "cpu" and torch.is_grad_enabled():

@@ -16,10 +16,12 @@ LONGEST = 1024
 class Order(NamedTuple):
     """An order of a tensor's vectors, [tokens * heads], in which each head of each padded tree is one matrix."""
 
+    sizes: list[int]
+    """How many vectors each block or span has."""
     there: torch.Tensor
     back: torch.Tensor
     padding: torch.Tensor
-    sizes: list[int]
+    """The places in this order that only repeat a vector."""
 
     @classmethod
     def of(cls, tokens: list[Ints], heads: int) -> "Order":
@@ -28,7 +30,7 @@ class Order(NamedTuple):
         there = np.concatenate(parts, axis=None)
         back = np.unique(there, return_index=True)[1]
         indices = there, back, np.delete(np.arange(len(there)), back)
-        return cls(*map(torch.from_numpy, indices), [part.size for part in parts])  # type: ignore[call-arg]
+        return cls([part.size for part in parts], *map(torch.from_numpy, indices))
 
 
 class TrainingPlan(Plan):
@@ -66,13 +68,10 @@ class TrainingPlan(Plan):
 
 
 def _blocks(
-    spans: list[list[Block]],
-    orders: tuple[Order, Order],
-    heads: int,
-    of_queries: list[Any],
-    of_keys: list[Any],
+    layout: tuple[list[list[Block]], tuple[Order, Order], int], of_queries: list[Any], of_keys: list[Any]
 ) -> Iterator[tuple[Block, list[torch.Tensor], list[torch.Tensor]]]:
     """Yield each block with its part of each tensor, [trees * key heads, vectors, size]. Keys are its span's."""
+    spans, orders, heads = layout
     by_block = zip(*(x.split(orders[0].sizes) for x in of_queries), strict=True)
     for span, *keys in zip(spans, *(x.split(orders[1].sizes) for x in of_keys), strict=True):
         shape = span[0].trees * heads, -1
@@ -92,7 +91,7 @@ class _Products(torch.autograd.Function):
         query = inputs[0].index_select(0, orders[0].there)
         key, value = (x.index_select(0, orders[1].there) for x in inputs[1:3])
         output, weights = value.new_empty(len(query), value.shape[1]), []
-        for block, (queries, outputs), (keys, values) in _blocks(*ctx.layout, [query, output], [key, value]):
+        for block, (queries, outputs), (keys, values) in _blocks(ctx.layout, [query, output], [key, value]):
             assert block.mask is not None
             scores = torch.bmm(queries, keys[:, block.keys].mT)
             by_head = scores.view(block.trees, -1, *block.mask.shape[2:])
@@ -103,11 +102,11 @@ class _Products(torch.autograd.Function):
         return output.index_select(0, orders[0].back)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (query, key, value, *weights), orders = ctx.saved_tensors, ctx.layout[1]
         pull = gradient.index_select(0, orders[0].there).index_fill_(0, orders[0].padding, 0)
         on_query, on_key, on_value = torch.empty_like(query), torch.zeros_like(key), torch.zeros_like(value)
-        parts, on_masks = _blocks(*ctx.layout, [query, pull, on_query], [key, value, on_key, on_value]), []
+        parts, on_masks = _blocks(ctx.layout, [query, pull, on_query], [key, value, on_key, on_value]), []
         for (block, (queries, pulls, on_queries), (keys, values, on_keys, on_values)), own in zip(
             parts, weights, strict=True
         ):
