@@ -1,4 +1,5 @@
 import os
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -24,13 +25,13 @@ def home(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session", autouse=True)
 def cpu_without_bf16():
-    """`auto` then means fp32 on any CPU, so tolerances hold everywhere. Tests of bf16 ask for it."""
+    """`auto` then means fp32 on the CPU, even on a Mac, so tolerances hold everywhere. Tests of bf16 ask for it."""
     import torch
 
     found = {**torch.cpu.get_capabilities(), "avx512_bf16": False, "amx_bf16": False}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.cpu, "get_capabilities", lambda: found)
-        patch.setattr(torch.backends.mps, "is_available", lambda: False)  # and a Mac uses its CPU
+        patch.setattr(torch.backends.mps, "is_available", cache(lambda: False))  # torch unwraps its own
         patch.setattr("zoo.plugins.cpu.has_bf16", lambda: False)
         yield
 
