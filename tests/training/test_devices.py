@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import zoo
 from tests import tiny
+from tests.gpu_path import counting_syncs, gpu_path
 from tests.parts.helpers import pinned
 from tests.support import toy_rows, write_lines
 from zoo import hardware
@@ -26,6 +27,7 @@ from zoo.scoring.timing import latencies
 from zoo.store import Artifact
 from zoo.training import trainer
 from zoo.training.decision_module import DecisionModule
+from zoo.training.distributed import ProcessGroup
 from zoo.training.reference_lm import ReferenceLM
 from zoo.training.sampler import draw
 
@@ -213,6 +215,16 @@ def test_the_next_step_is_prepared_before_the_host_waits_for_this_one(checkpoint
     assert events == ["prepare", *["queued", "prepare", "wait"] * 2, "queued", "wait"]
     plain = trainer.Trainer(student_of(checkpoint("llama")), "0", 1024)
     assert losses == [plain.step(step, number, 3) for number, step in enumerate(steps)]
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_loss_scaling_adds_no_wait_and_other_processes_add_one(checkpoint, monkeypatch, processes):
+    monkeypatch.setattr(ProcessGroup, "_sum", lambda _, tensor: tensor)
+    loop = trainer.Trainer(student_of(checkpoint("llama"), "fp16"), "0", 100, ProcessGroup(0, processes))
+    monkeypatch.setattr(loop.optimiser, "step", lambda: None)  # fused, it reads values on a CPU alone
+    with gpu_path(), counting_syncs() as syncs:
+        loop.step(samples_of(8), 0, 1)
+    assert syncs == {"tolist": processes}
 
 
 def test_latency_on_a_gpu_is_taken_once_a_graph_would_serve(trained, monkeypatch):
