@@ -17,7 +17,7 @@ from zoo.plugins.libraries import import_openvino
 from zoo.plugins.runtime import Runnable
 
 TORSO, HEAD, STATES = "torso.xml", "head.onnx", "states"
-BY_TOKEN = {"ids", "positions", "places"}
+BY_TOKEN = {"ids", "positions", "places", "kept", "added"}
 LONGEST = 4096
 """A longer tree runs in ONNX Runtime, block by block and in fp32, so that its mask need not be a square."""
 
@@ -88,9 +88,8 @@ class OpenVinoRuntime(GraphRuntime):
         # Each new number of tokens costs milliseconds of code generation, so there are 16 for each doubling.
         tokens = len(inputs["ids"])
         if spare := -tokens % max(1, 2 ** tokens.bit_length() // 32):
-            inputs = inputs | {
-                name: np.resize(inputs[name], tokens + spare) for name in BY_TOKEN & inputs.keys()
-            }
+            repeated = np.arange(tokens + spare) % tokens
+            inputs = inputs | {name: inputs[name][repeated] for name in BY_TOKEN & inputs.keys()}
         given = [inputs[name] for name in self._torso_inputs]
         inputs[STATES] = self._request.infer(given, share_inputs=True, share_outputs=True)[0][:tokens]
         return self._head.run(None, {name: inputs[name] for name in self._head_inputs})

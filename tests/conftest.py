@@ -36,6 +36,14 @@ def cpu_without_bf16():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def never_busy():
+    """A model that many tests share must not change its runtime among them. Tests of that change ask for it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("zoo.inference.upgrading.BUSY_SECONDS", float("inf"))
+        yield
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """`checkpoint("gemma")` is the folder of that family's tiny checkpoint. Do not change its files."""

@@ -7,6 +7,7 @@ import threading
 import weakref
 
 from zoo.inference.compiling import Compiler
+from zoo.inference.runtimes import choose
 from zoo.plugins import Device
 from zoo.plugins.manager import part
 from zoo.plugins.runtime import Runtime
@@ -58,7 +59,8 @@ class Upgrade:
 
 
 def _load_when_done(reference: "weakref.ref[Upgrade]", process: "subprocess.Popen[bytes]") -> None:
-    if process.wait() == 0 and (upgrade := reference()):
-        runnable, check = upgrade.compiler.compiled(upgrade.runtime, upgrade.device)
-        if check and check.passes(upgrade.device.dtype):
-            upgrade.ready = part("runtime", upgrade.runtime)(runnable, upgrade.device)
+    """This thread must never trace: while torch does, its modules fail in other threads."""
+    if process.wait() == 0 and (upgrade := reference()) and upgrade.compiler.stored:
+        compiler, name, device = upgrade.compiler, upgrade.runtime, upgrade.device
+        if choose(*upgrade.compiler.stored, device)[0] == name:
+            upgrade.ready = part("runtime", name)(compiler.compiled(name, device)[0], device)
