@@ -12,7 +12,16 @@ from zoo.plugins.errors import CheckError, InputError, WindowError, ZooError, ex
 
 if TYPE_CHECKING:
     from zoo.api.classifier import Classifier
-    from zoo.api.data import build_coco, build_data, build_vqa, check_data, decontaminate, dedupe, show_data
+    from zoo.api.data import (
+        build_coco,
+        build_data,
+        build_vqa,
+        check_data,
+        compose_data,
+        decontaminate,
+        dedupe,
+        show_data,
+    )
     from zoo.api.diagnosis import doctor
     from zoo.api.listing import history, list_entries, list_runs
     from zoo.api.plugins import check_plugin, list_plugins, new_plugin
@@ -45,6 +54,7 @@ __all__ = [
     "check_data",
     "check_plugin",
     "clean",
+    "compose_data",
     "decontaminate",
     "dedupe",
     "doctor",
@@ -80,6 +90,7 @@ _MODULES = {
     "build_vqa": "zoo.api.data",
     "calibrate": "zoo.training.calibrate",
     "check_data": "zoo.api.data",
+    "compose_data": "zoo.api.data",
     "check_plugin": "zoo.api.plugins",
     "clean": "zoo.cleaning",
     "decontaminate": "zoo.api.data",

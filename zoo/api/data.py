@@ -10,6 +10,7 @@ from zoo.data.datasets import read_dataset
 from zoo.data.rows import Row, write_rows
 from zoo.data.tables.checking import check_table
 from zoo.data.tables.frames import Data, as_source, source_named
+from zoo.files import refuse_overwrite
 from zoo.plugins.errors import InputError, unknown
 from zoo.registry import read_registry
 from zoo.registry.datasets import Columns
@@ -87,7 +88,7 @@ class DropReport(DropCounts):
 
 
 class BuiltLines(TypedDict):
-    """The result of `build_vqa` and of `build_coco`."""
+    """The result of `build_vqa`, `build_coco` and `compose_data`."""
 
     kind: str
     """`rows` or `captions`."""
@@ -121,10 +122,14 @@ def show_data(
     """
     source = as_source(data)
     columns = columns_among(locals())
+    return [row.dump() for row in _one_split(source, columns, split)]
+
+
+def _one_split(source: Any, columns: Columns | None, split: str | None) -> list[Row]:
     splits = read_dataset(source, read_registry(), columns)
     if split and split not in splits:
         raise unknown("split", split, splits)
-    return [row.dump() for row in splits[split or next(iter(splits))]]
+    return splits[split or next(iter(splits))]
 
 
 @public
@@ -260,6 +265,48 @@ def dedupe(
     from zoo.data.cleaning import dedupe as images
 
     return cast(DropReport, images.dedupe(_name(data), listed(against), Path(out), **column_keys(locals())))
+
+
+@public
+def compose_data(
+    data: Data,
+    out: StrPath,
+    *,
+    rows: int = 3000,
+    seed: int = 0,
+    split: str | None = None,
+    text: ColumnNames | None = None,
+    label: ColumnNames | None = None,
+    image: ColumnNames | None = None,
+    id: ColumnName | None = None,
+    group: ColumnName | None = None,
+    time: ColumnName | None = None,
+    sheet: ColumnName | None = None,
+    encoding: str | None = None,
+    questions: StrPath | None = None,
+) -> BuiltLines:
+    """Lay labelled photos side by side, and write rows that ask where things are and how many there are.
+
+    Args:
+        data: A dataset's name, a path, or data in memory. Its choices about one image say what each photo shows.
+        out: The JSON Lines file to write. The pictures go in a folder beside it, whose name ends in `-images`.
+        rows: How many rows to write. A picture gives up to three.
+        seed: The seed of the draw of photos and wordings.
+        split: Which split of a dataset. By default, its first.
+        text, label, image, id, group, time, sheet, encoding, questions: How to read a table, as for `train`.
+    """
+    from zoo.data.composing import composed_rows
+
+    source, path = as_source(data), Path(out)
+    columns = columns_among(locals())
+    if rows < 1:
+        raise InputError(f"`rows` must be 1 or more; got {rows}")
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; `out` takes a file")
+    refuse_overwrite(path, data if isinstance(data, str | Path) else None)
+    folder = path.absolute().with_name(path.name.removesuffix(".gz").removesuffix(".jsonl") + "-images")
+    write_rows(path, composed := composed_rows(_one_split(source, columns, split), rows, folder, seed))
+    return {"kind": "rows", "lines": len(composed), "skipped": {}, "out": str(path)}
 
 
 @public

@@ -145,6 +145,25 @@ def _print_written(result: dict[str, Any]) -> None:
 
 
 @app.command()
+@column_options(after="split")
+def compose(
+    data: DataArgument,
+    out: OutFile,
+    rows: Annotated[int, typer.Option(min=1, help="A picture gives up to three rows.")] = 3000,
+    seed: Seed = 0,
+    split: Annotated[str | None, typer.Option(help="The split of a dataset. By default, its first.")] = None,
+    as_json: AsJson = False,
+    **columns: Any,
+) -> None:
+    """Lay labelled photos side by side, and write rows that ask where things are and how many there are."""
+    emit(
+        lambda: zoo.compose_data(data, out, rows=rows, seed=seed, split=split, **columns),
+        as_json,
+        _print_written,
+    )
+
+
+@app.command()
 def vqa(
     questions: Annotated[Path, typer.Option(help="v2_OpenEnded_mscoco_train2014_questions.json")],
     annotations: Annotated[Path, typer.Option(help="v2_mscoco_train2014_annotations.json")],
