@@ -162,5 +162,7 @@ def _images(folder: Path, given: Options) -> Images:
         return Images("native", max_pixels=pixels, max_side=side)
     graft = parsed(ProjectorConfig, path)
     shape = {"size": graft.image_size, "patch": graft.patch_size, "width": graft.vision_hidden}
-    tower = Base(graft.encoder, graft.encoder_revision, {**shape, "unshuffle": graft.unshuffle})
+    tower = Base(
+        graft.encoder, graft.encoder_revision, {**shape, "unshuffle": graft.unshuffle, "words": False}
+    )
     return Images("graft", tower, _tensors(folder / "projector.safetensors"), pixels, side)

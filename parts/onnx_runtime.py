@@ -23,6 +23,8 @@ class OnnxRuntime(GraphRuntime):
     """ONNX Runtime, on a CPU. In fp32 it runs the export as it is."""
 
     libraries = ("onnxruntime",)
+    open_graph = staticmethod(open_session)
+    """The reference runtime also runs a graft's graphs."""
     preference = {"fp32": 2, "int8": 2}
 
     def __init__(self, model: Runnable, device: Device) -> None:

@@ -1,10 +1,10 @@
 """What a torso is asked to encode: trees of tokens, laid end to end."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,22 @@ def _plain_arrays(count: int) -> Ints:
 
 
 @dataclass(frozen=True)
+class Words:
+    """The words of a tree that are matched with its images, as a tower's text side sees them."""
+
+    vectors: NDArray[np.float32]
+    """[words, 2, the tower's width]: of each word alone, and with the word before it."""
+    earlier: NDArray[np.float32]
+    """[words, words]: 1 where a column's word comes before a row's in one text, and else 0."""
+    pooling: NDArray[np.float32]
+    """[2, rows, words]: each word's weight in a query, and in an option. The rows are the prompt's queries, and
+    then the options that it reads."""
+    tokens: Ints
+    owners: Ints
+    """[tokens]: the word that each of `tokens` is part of."""
+
+
+@dataclass(frozen=True)
 class Tree:
     """A tree holds the tokens of one state and its questions. Each array is [tokens].
 
@@ -37,6 +53,7 @@ class Tree:
     leaf: Ints
     images: Sequence[tuple[int, Features]] = ()
     """Each image's first token, and its features. Its ids are placeholders."""
+    words: Words | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -78,6 +95,21 @@ class Batch:
             for start, features in tree.images
         ]
         """A torso gets these with their values already projected to token embeddings."""
+        self.added: list[tuple[Ints, Any]] = []
+        """Tokens, each with a tensor [tokens, width] to add to their embeddings. Only images bring any."""
+
+    def project(self, image_encoder: Any) -> Self:
+        """Turn each image's features into token embeddings, and mark the words that a tower's text side matches."""
+        if self.images:
+            pairs = zip(self.images, image_encoder.embed([image for _, image in self.images]), strict=True)
+            self.images = [(start, replace(image, values=values)) for (start, image), values in pairs]
+            placed = zip(self.trees, self.bounds, strict=False)
+            self.added = [
+                (at + tree.words.tokens, image_encoder.match(tree)[0][tree.words.owners])
+                for tree, at in placed
+                if tree.words
+            ]
+        return self
 
     @property
     def image_tokens(self) -> Ints:

@@ -58,7 +58,7 @@ def filled(torso: Torso, batch: Batch) -> Batch:
     missing, most = torso.pass_sizes(len(batch)) - len(batch), min(FILLER_TOKENS, torso.window)
     fillers = [Tree.plain([0] * min(most, missing - done)) for done in range(0, missing, most)]
     longer = Batch([*batch.trees, *fillers])
-    longer.images = batch.images
+    longer.images, longer.added = batch.images, batch.added
     return longer
 
 

@@ -15,10 +15,13 @@ The graph takes trees laid end to end, as a torso does. Its inputs:
     branch_trees    [branches]                the tree of each branch,
     part_places     [tokens]                  where each token stands in the flattened `trunks` and `branches`,
     earlier         [tokens]                  and the token that it follows, or -1.
+    kept            [tokens]                  For a model with a graft: 0 at an image's tokens, and else 1,
+    added           [tokens, width]           and what the projector adds to each token's embedding.
     pooling         [spans, tokens]           The weight of each token in the mean of each span.
     known           [known, width]            More spans' means, from earlier calls.
     reads           [reads, spans + known]    The weight of each span in each question's query.
     options, owners [options]                 The span of each option that is read, and its question.
+    shifts          [reads + options, width]  For a model with a graft: what its images add to what the head reads.
 
 Layers with a sliding window of N tokens have their own `keys_N`, `blocks_N` and `mask_N`. The outputs are `means`
 [spans, width], `option_logits` [options] and, if the head has class vectors, `class_logits` [reads, classes].
@@ -37,13 +40,15 @@ from pydantic import Field, ValidationError
 from zoo.plugins.batch import Batch, Ints
 from zoo.plugins.errors import InputError
 from zoo.plugins.hooks import Device
-from zoo.plugins.layout import Prompt, by_budget
+from zoo.plugins.layout import Prompt, biases, by_budget
 from zoo.plugins.questions import Floats
-from zoo.plugins.reading import ABSENT, Places, Reading, RecentStates, Wanted, span_bounds
+from zoo.plugins.reading import ABSENT, Places, Reading, RecentStates, Wanted, shifted_rows, span_bounds
 from zoo.plugins.runtime import Runnable, Runtime
 from zoo.plugins.specs import Frozen
 
 MODEL, DESCRIPTION = "model.onnx", "graph.json"
+VISION = "vision"
+"""The folder of a graft's graphs."""
 SHORT, BLOCK = 256, 128
 """A tree of more than `SHORT` tokens runs alone, about `BLOCK` queries at a time."""
 Arrays = dict[str, Any]
@@ -66,6 +71,8 @@ class Graph(Frozen):
     most_options: int | None = None
     longest_whole: int = Field(default=SHORT, exclude=True)
     """A tree of up to this many tokens is one block. A runtime may choose this."""
+    embedding_width: int | None = None
+    """If it has a graft: the width of `added` and `shifts`."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -81,11 +88,13 @@ class Graph(Frozen):
         (folder / DESCRIPTION).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
 
     def torso_inputs(self, batch: Batch) -> Arrays:
-        """The inputs from `ids` to `earlier`, for trees of one `padded_size`."""
+        """The inputs from `ids` to `added`, for trees of one `padded_size`."""
         size = padded_size(len(batch.trees[0]))
         slots = batch.bounds[:-1, None] + np.arange(size if self.windows else min(size, self.positions))
         rows, real = np.minimum(slots, batch.bounds[1:, None] - 1), slots < batch.bounds[1:, None]
         inputs: Arrays = {"ids": batch.ids, "places": real.ravel().nonzero()[0]}
+        if self.embedding_width:
+            inputs |= _image_inputs(batch, self.embedding_width)
         if not self.windows:
             return inputs | {"rows": rows, "row_mask": real}
         inputs |= self._attention_inputs(batch, rows, real)
@@ -111,16 +120,28 @@ class Graph(Frozen):
             inputs["offsets"] = batch.positions[inputs["keys"]][:, None] - of_keys
         return inputs
 
-    def inputs(self, items: Sequence[Wanted]) -> Arrays:
+    def inputs(self, items: Sequence[Wanted], image_encoder: Any = None) -> Arrays:
         """All the inputs for these trees. The head gets one idle question, until its inputs are replaced."""
-        batch = Batch([item.tree for item in items])
+        batch = Batch([item.tree for item in items]).project(image_encoder)
         spans = span_bounds(items, batch.bounds)
         pooling = np.zeros((len(spans), len(batch)), np.float32)
         for weights, (start, stop) in zip(pooling, spans.tolist(), strict=True):
             weights[start:stop] = 1 / max(1, stop - start)
         head = {"known": np.zeros((1, self.width), np.float32), "options": _ONE, "owners": _ONE}
         head["reads"] = np.zeros((1, len(spans) + 1), np.float32)
+        if self.embedding_width:
+            head["shifts"] = np.zeros((2, self.embedding_width), np.float32)
         return {**self.torso_inputs(batch), "pooling": pooling, **head}
+
+
+def _image_inputs(batch: Batch, width: int) -> Arrays:
+    kept, added = np.ones(len(batch), np.float32), np.zeros((len(batch), width), np.float32)
+    if batch.images:
+        kept[batch.image_tokens] = 0
+        added[batch.image_tokens] = np.concatenate([image.values for _, image in batch.images])
+    for tokens, marks in batch.added:
+        added[tokens] += marks
+    return {"kept": kept, "added": added}
 
 
 def _recurrence_inputs(batch: Batch) -> Arrays:
@@ -163,6 +184,8 @@ class GraphRuntime(Runtime):
     """A runtime for a model's ONNX graph. A subclass loads `model.export()`, and gives `run`."""
 
     runs_exports = True
+    image_encoder: Any = None
+    """If the graph takes images: what projects them. Whoever starts the runtime sets it."""
 
     def __init__(self, model: Runnable, device: Device) -> None:
         super().__init__(model, device)
@@ -186,9 +209,9 @@ class GraphRuntime(Runtime):
                 missing.append(item)
         *earlier, last = self._groups(missing)
         for group in earlier:
-            known.append(self._run(group, self.graph.inputs(group))[0])
+            known.append(self._run(group, self.graph.inputs(group, self.image_encoder))[0])
             done += group
-        inputs = self.graph.inputs(last)
+        inputs = self.graph.inputs(last, self.image_encoder)
         column = np.argsort([row for item in (*last, *done) for row in item.spans.values()])
         inputs["known"] = np.concatenate([*known, inputs["known"]])
         inputs["reads"] = weights = np.zeros((len(reading.reads), len(column) + 1), np.float32)
@@ -196,13 +219,17 @@ class GraphRuntime(Runtime):
         np.add.at(weights, (reading.query_owners, column[reading.query_rows]), shares)
         if len(reading.options):
             inputs["options"], inputs["owners"] = column[reading.options], places.scored[0]
+        if width := self.graph.embedding_width:
+            inputs["shifts"] = np.zeros((len(weights) + len(inputs["options"]), width), np.float32)
+            for tree, rows in shifted_rows(prompts):
+                inputs["shifts"][rows] = self.image_encoder.match(tree)[1]
         outputs = self._run(last, inputs)
         logits = np.full(places.shape, ABSENT, np.float32)
         if len(reading.options):
             logits[places.scored] = outputs[1]
         if len(places.classes):
             logits[places.stored] = outputs[2][places.stored[0], places.classes]
-        return logits
+        return logits + biases(reading.reads) if any(read.bias for read in reading.reads) else logits
 
     def _groups(self, items: Sequence[Wanted]) -> Iterator[list[Wanted]]:
         """The trees that can share a call: short ones of one padded size."""

@@ -9,6 +9,7 @@ from itertools import accumulate
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from zoo.plugins.batch import SEES_ALL_LEAVES, Ints, Tree
 from zoo.plugins.errors import InputError, WindowError
@@ -62,6 +63,8 @@ class ReadoutSpans:
     """In the question's own order, whatever the order shown."""
     classes: Ints | None = None
     """The `classes` of its `OrderedQuestion`, in place of `options`."""
+    bias: Sequence[float] | None = None
+    """What to add to each option's logit: a tower's own evidence, in a model that was never trained to read it."""
 
     @property
     def count(self) -> int:
@@ -263,6 +266,14 @@ class TreeLayout(Layout):
 def pooled(start: int, stop: int, pooling: str, tree: int = 0) -> Span:
     """The tokens of a range that stand for it: its `first`, its `last`, or for the `mean` all."""
     return Span(stop - 1 if pooling == "last" else start, start + 1 if pooling == "first" else stop, tree)
+
+
+def biases(reads: Sequence[ReadoutSpans]) -> NDArray[np.float32]:
+    """The reads' `bias`, [reads, most options], with 0 where there is none."""
+    table = np.zeros((len(reads), max(read.count for read in reads)), np.float32)
+    for row, read in zip(table, reads, strict=True):
+        row[: read.count] = read.bias or 0
+    return table
 
 
 def check_option_tokens(count: int) -> None:

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,8 +10,8 @@ from torch import nn
 
 from zoo.plugins.batch import Batch, Ints, Tree
 from zoo.plugins.head import Head
-from zoo.plugins.layout import Prompt, by_budget
-from zoo.plugins.reading import ABSENT, Places, Reading, Wanted, span_bounds
+from zoo.plugins.layout import Prompt, biases, by_budget
+from zoo.plugins.reading import ABSENT, Places, Reading, Wanted, shifted_rows, span_bounds
 from zoo.plugins.tensors import to_device
 from zoo.plugins.torso import Torso
 
@@ -32,6 +31,12 @@ class StateCache(Protocol):
     def get(self, key: bytes) -> torch.Tensor | None: ...
 
     def update(self, sums: Mapping[bytes, torch.Tensor]) -> None: ...
+
+
+def shifted(states: torch.Tensor, shifts: torch.Tensor) -> torch.Tensor:
+    """States plus shifts, which count in units of each state's length, and are cut or padded to its width."""
+    lengths = states.detach().square().sum(dim=-1, keepdim=True).sqrt()
+    return states + lengths * nn.functional.pad(shifts, (0, states.shape[-1] - shifts.shape[-1]))
 
 
 class Network(nn.Module):
@@ -59,8 +64,8 @@ class Network(nn.Module):
             return self.heads[0].temper(self._score_tokens(prompts), reads)[..., None]
         places = Places(reads)
         scored, stored = (tensor(np.stack(indices)) for indices in (places.scored, places.stored))
-        queries, options = (states.chunk(len(self.heads), dim=1) for states in self.states(prompts))
-        logits = []
+        queries, options = (states.chunk(len(self.heads), dim=1) for states in self._shifted(prompts))
+        logits, bias = [], tensor(biases(reads)) if any(read.bias for read in reads) else 0
         with torch.autocast(self.torso.device.type, enabled=False):
             for number, head in enumerate(self.heads):
                 padded = queries[number].new_full(places.shape, ABSENT)
@@ -69,8 +74,19 @@ class Network(nn.Module):
                 if len(stored[0]):
                     every = head.score_classes(queries[number])
                     padded[stored[0], stored[1]] = every[stored[0], tensor(places.classes)]
-                logits.append(head.temper(padded, reads))
+                logits.append(head.temper(padded, reads) + bias)
         return torch.stack(logits, dim=-1)
+
+    def _shifted(self, prompts: Sequence[Prompt]) -> Sequence[torch.Tensor]:
+        """The `states`, shifted by what a tower finds of their words in the prompts' images."""
+        states = self.states(prompts)
+        if not (self.image_encoder and (matched := shifted_rows(prompts))):
+            return states
+        rows = self.torso.tensor(np.concatenate([rows for _, rows in matched]))
+        shifts = torch.cat([self.image_encoder.match(tree)[1] for tree, _ in matched])
+        every = torch.cat(states).unflatten(1, (len(self.heads), -1))
+        every = every.index_copy(0, rows, shifted(every[rows], shifts[:, None]))
+        return every.flatten(1).split([len(part) for part in states])
 
     def _score_tokens(self, prompts: Sequence[Prompt]) -> torch.Tensor:
         """The logits [reads, most options] of a head that reads every token of a question's tree."""
@@ -133,10 +149,5 @@ class Network(nn.Module):
         return states.new_zeros(len(spans), states.shape[1]).index_add(0, tensor(span_of_token), states)
 
     def batch(self, trees: Sequence[Tree]) -> Batch:
-        """The trees as the torso takes them, with each image's features projected to token embeddings."""
-        batch = Batch(trees)
-        if batch.images:
-            embedded = self.image_encoder.embed([features for _, features in batch.images])
-            pairs = zip(batch.images, embedded, strict=True)
-            batch.images = [(start, replace(features, values=values)) for (start, features), values in pairs]
-        return batch
+        """The trees as the torso takes them, with their images projected."""
+        return Batch(trees).project(self.image_encoder)

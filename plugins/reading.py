@@ -30,7 +30,8 @@ class Wanted:
     def key(self) -> bytes:
         tree = self.tree
         parts = [array.tobytes() for array in (tree.ids, tree.positions, tree.branch, tree.leaf)]
-        parts += [features.values.float().numpy().tobytes() for _, features in tree.images]
+        parts += [features.as_array().tobytes() for _, features in tree.images]
+        parts += [tree.words.tokens.tobytes(), tree.words.vectors.tobytes()] if tree.words else []
         return b"".join([repr([len(tree), *self.spans]).encode(), *parts])
 
 
@@ -61,6 +62,20 @@ class Reading:
         """[spans]: the tokens in each row."""
         self.query_sizes = np.bincount(self.query_owners, self.sizes[self.query_rows]).astype(np.float32)
         self.wanted = list(wanted.values())
+
+
+def shifted_rows(prompts: Sequence[Prompt]) -> list[tuple[Tree, Ints]]:
+    """The trees with matched words, each with where its `pooling`'s rows stand among all queries and then options."""
+    counts = np.array([(len(p.reads), sum(len(read.options) for read in p.reads)) for p in prompts])
+    stops = counts.cumsum(axis=0) + np.array([0, counts[:, 0].sum()])
+    return [
+        (
+            prompt.trees[0],
+            np.concatenate([np.arange(*bounds) for bounds in zip(stop - count, stop, strict=True)]),
+        )
+        for prompt, count, stop in zip(prompts, counts, stops, strict=True)
+        if prompt.trees[0].words
+    ]
 
 
 class Places:

@@ -160,11 +160,17 @@ class Torso:
 
     def embed(self, batch: Batch) -> torch.Tensor:
         """Return the token embeddings, [tokens, width], with each image's values at its tokens."""
+        import numpy as np
         import torch
 
         embedded = self.model.get_input_embeddings()(self.tensor(batch.ids))
         if not batch.images:
             return embedded
+        if batch.added:
+            tokens, added = zip(*batch.added, strict=True)
+            embedded = embedded.index_add(
+                0, self.tensor(np.concatenate(tokens)), torch.cat(added).to(embedded.dtype)
+            )
         values = torch.cat([image.values for _, image in batch.images]).to(embedded.dtype)
         return embedded.index_copy(0, self.tensor(batch.image_tokens), values)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,9 @@ from zoo.plugins.checkpoint import Base, read_config
 from zoo.plugins.errors import InputError
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
+    from numpy.typing import NDArray
     from PIL.Image import Image
 
     from zoo.plugins.torso import Torso
@@ -25,6 +27,11 @@ class Features:
     """[tokens, width]: a row for each token that the image takes in a prompt."""
     grid: tuple[int, int] | None = None
     """Its height and width in tokens, for a torso that gives images positions in two dimensions."""
+
+    def as_array(self) -> NDArray[np.float32]:
+        """The values in numpy. Those of an export's tower are in it already."""
+        values: Any = self.values
+        return values.float().numpy() if hasattr(values, "numpy") else values
 
 
 @dataclass(frozen=True)
@@ -46,8 +53,59 @@ def image_settings(base: Base) -> dict[str, Any]:
     return {}
 
 
+def pixels(images: Sequence[Image], options: Mapping[str, Any]) -> NDArray[np.float32]:
+    """Return normalised pixels, [images, 3, size, size], by the options `size`, `resample`, `mean` and `std`.
+
+    Images are squashed, as a crop would hide their edges.
+    """
+    import numpy as np
+    from PIL.Image import Resampling
+
+    size, resample = (options["size"],) * 2, Resampling[options["resample"].upper()]
+    values = np.stack([np.asarray(image.resize(size, resample), np.float32) for image in images])
+    mean, std = (np.array(options[key], np.float32) for key in ("mean", "std"))
+    return ((values / np.float32(255) - mean) / std).transpose(0, 3, 1, 2)
+
+
+def phrase_ids(tokenizer: Any, phrases: Sequence[str]) -> NDArray[np.int64]:
+    """Return a text side's tokens, [phrases, length], of phrases in lower case. None becomes a control token."""
+    import numpy as np
+
+    tokenizer.encode_special_tokens = True
+    return np.array([tokenizer.encode(phrase.lower()).ids for phrase in phrases], np.int64)
+
+
+class TextSide(ABC):
+    """A tower's own text encoder, whose vectors can be compared with the tower's features by their cosine."""
+
+    _module: Any = None
+
+    @property
+    @abstractmethod
+    def tokenizer(self) -> Any:
+        """Its `tokenizers.Tokenizer`, which must cut and pad every phrase to one length."""
+
+    @abstractmethod
+    def module(self, dtype: torch.dtype) -> torch.nn.Module:
+        """Load the module from tokens, [phrases, length], to vectors, [phrases, width]."""
+
+    def vectors(self, phrases: Sequence[str], device: str, dtype: torch.dtype) -> NDArray[np.float32]:
+        """Encode phrases, as [phrases, width]."""
+        import torch
+
+        if self._module is None:
+            self._module = self.module(dtype).to(device)
+        ids = torch.from_numpy(phrase_ids(self.tokenizer, phrases)).to(device)
+        with torch.no_grad(), torch.autocast(torch.device(device).type, enabled=False):
+            # oneDNN rounds a product of one row differently from all others.
+            return self._module(ids.expand(max(2, len(ids)), -1))[: len(ids)].float().cpu().numpy()
+
+
 class Tower(ABC):
     """A frozen image encoder. Making one must read no weights: its features may all be stored already."""
+
+    view_options: tuple[str, ...] = ()
+    """The options that only `view` reads. Towers that differ in no others share their stored outputs."""
 
     def __init__(self, base: Base) -> None:
         self.base = base
@@ -55,6 +113,23 @@ class Tower(ABC):
     @abstractmethod
     def features(self, images: Sequence[Image], device: str, dtype: torch.dtype) -> list[Features]:
         """Encode RGB images. No image's features may depend on another's."""
+
+    def outputs(self, images: Sequence[Image], device: str, dtype: torch.dtype) -> list[Features]:
+        """Return what to store of each image: all that one pass gives, whatever the `view_options` are."""
+        return self.features(images, device, dtype)
+
+    def view(self, outputs: Features) -> Features:
+        """Return an image's features, from its stored `outputs`."""
+        return outputs
+
+    def module(self, dtype: torch.dtype) -> torch.nn.Module | None:
+        """Load it as one module, from `pixels` by its options to [images, tokens, width]. An export needs this."""
+        return None
+
+    @property
+    def text(self) -> TextSide | None:
+        """The text side, if the features can be compared with its vectors."""
+        return None
 
     @property
     def frame(self) -> Frame:
@@ -116,6 +191,28 @@ class Eyes:
     def projector(self, torso: Torso) -> torch.nn.Module | None:
         """Return a fresh trainable map from features to the torso's token embeddings."""
         return None
+
+    def align(
+        self,
+        projector: torch.nn.Module,
+        phrases: Sequence[str],
+        read: Callable[[Sequence[str]], torch.Tensor],
+        embed: Callable[[str], torch.Tensor],
+    ) -> None:
+        """Give a fresh projector a head start with no images, if the tower has a text side.
+
+        `read` gives that side's unit vectors of any phrases, and `embed` the torso's embedding of one. Such a
+        projector must also have the methods `match` and `evidence`, as the built-in graft's has.
+        """
+
+    def refine(
+        self, projector: torch.nn.Module, images: Sequence[Features], words: torch.Tensor, shown: torch.Tensor
+    ) -> None:
+        """Fit an aligned projector to training images, before `start`. There may be no words.
+
+        `words` are as `match` takes them. `shown`, [images, words], is 1 where an image is known to show a word,
+        -1 where it is known not to, and else 0.
+        """
 
     def start(self, projector: torch.nn.Module, examples: Iterable[tuple[Features, torch.Tensor]]) -> None:
         """Give a fresh projector a head start, from images and the embeddings of words that describe them."""

@@ -33,6 +33,7 @@ def write_stand_ins(folder, checkpoint):
         "gemma-4-e2b": checkpoint("gemma"),
     }
     tower = {"plugin": "graft", "source": str(tiny.write_checkpoint(folder / "tower", "tower", TOWER))}
+    siglip = {"plugin": "graft", "source": str(tiny.write_siglip(folder / "siglip"))}
     shutil.copytree(checkpoint("llama"), folder / "org" / "model")
     tiny_checkpoint(folder / "facebook" / "bart-base", "bart")
     _write_text(folder)
@@ -53,7 +54,7 @@ def write_stand_ins(folder, checkpoint):
         }
         | {name: {"source": str(source)} for name, source in bases.items()}
         | {"minilm-l6": {"source": str(bases["minilm-l6"]), "pooling": "mean"}},
-        "vision": {"siglip2-base": {**tower, "options": {"tokens": "summary"}}, "siglip2-so400m": tower},
+        "vision": {"siglip2-base": {**siglip, "options": {"tokens": "quarters"}}, "siglip2-so400m": tower},
         "datasets": {
             name: {split: str(folder / f"{stem}.jsonl") for split, stem in parts.items()}
             for name, parts in datasets.items()

@@ -126,6 +126,16 @@ def write_checkpoint(folder, family, config=None, seed=0):
     return folder
 
 
+def write_siglip(folder):
+    """A tower with a text side, whose phrases have 8 tokens."""
+    side = {"hidden_size": 24, "intermediate_size": 24, "num_attention_heads": 2, "num_hidden_layers": 1}
+    text = {"vocab_size": VOCABULARY, "max_position_embeddings": 8, "bos_token_id": 0, "eos_token_id": 1}
+    config = {"model_type": "siglip", "architectures": ["SiglipModel"], "text_config": side | text}
+    write_checkpoint(folder, "tower", config | {"vision_config": side | {"image_size": 32, "patch_size": 8}})
+    write_tokenizer(folder, SPECIAL, "$A </s>", [TEXT], pad_token="<pad>")
+    return folder
+
+
 def full_model(folder):
     """The publisher's whole model, loaded by transformers alone: the oracle."""
     name = json.loads((folder / "config.json").read_text())["architectures"][0]

@@ -1,4 +1,4 @@
-"""The graft: any frozen vision transformer, its patches merged 2 by 2 or its summary, and a trained MLP projector."""
+"""The graft: any frozen tower, as its summary, its quarters or its patches, and a projector into the torso's tokens."""
 
 from __future__ import annotations
 
@@ -10,11 +10,17 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
 from zoo.plugins import Base, Eyes, Features, Frame, InputError, Torso, Tower, hookimpl
 from zoo.plugins.errors import unknown
-from zoo.vision._towers import ENCODERS
+from zoo.plugins.vision import TextSide, pixels
+from zoo.vision._towers import ENCODERS, TOKENIZER, EncoderText
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
+    from numpy.typing import NDArray
     from PIL.Image import Image
+
+    from zoo.vision._matching import Embed, Read
+    from zoo.vision._modules import TowerModule
 
 RIDGE = 0.3
 FIT_TOKENS = 6
@@ -28,9 +34,11 @@ class Options(BaseModel):
 
     library: Literal["transformers", "timm", "open_clip"] = "transformers"
     layers: PositiveInt | None = None
-    tokens: Literal["patches", "summary"] = "patches"
-    """`summary` gives one token an image: the tower's own pooled output."""
-    unshuffle: PositiveInt = 2
+    tokens: Literal["patches", "quarters", "summary"] = "patches"
+    """`summary` gives one token an image, the tower's own pooled output. `quarters` adds one for each quarter."""
+    words: bool | None = None
+    """Whether the tower's text side matches a question's words with the image. Unset, if it has one."""
+    unshuffle: PositiveInt | None = None
     size: PositiveInt | None = None
     patch: PositiveInt | None = None
     width: PositiveInt | None = None
@@ -39,27 +47,29 @@ class Options(BaseModel):
     resample: Literal["nearest", "lanczos", "bilinear", "bicubic"] | None = None
 
 
-def unshuffle(patches: torch.Tensor, side: int, factor: int) -> torch.Tensor:
-    """Turn [images, side², width] into [images, (side / factor)², factor² * width].
-
-    Each square of patches is joined whole and row by row, whereas torch's `pixel_unshuffle` interleaves channels.
-    """
-    squares = patches.reshape(len(patches), side // factor, factor, side // factor, factor, -1)
-    return squares.transpose(2, 3).reshape(len(patches), (side // factor) ** 2, -1)
-
-
 class GraftedTower(Tower):
+    view_options = ("tokens",)
+
     def __init__(self, base: Base) -> None:
         super().__init__(base)
         self.encoder = ENCODERS[base.options["library"]](base)
-        self._model: Any = None
+        self._module: Any = None
 
     @cached_property
     def options(self) -> dict[str, Any]:
-        given = self.base.options
-        is_complete = all(key in given for key in ("size", "patch", "width", "mean", "std", "resample"))
-        options = given if is_complete else {**self.encoder.describe(), **given}
+        """The options, filled in. A package's are complete already, and so gain no `words` that it never had."""
+        options = self.base.options
+        if not all(key in options for key in ("size", "patch", "width", "mean", "std", "resample")):
+            options = {**self.encoder.describe(), **options}
+            if "words" not in options and "layers" not in options and self.encoder.has_text:
+                options["words"] = True
+        if options.get("words") and ("layers" in options or not self.encoder.has_text):
+            raise InputError(
+                f"{self.base.source} has no text side to match words with: that takes a whole SigLIP "
+                f"checkpoint with its {TOKENIZER}, and no `layers`"
+            )
         side = options["size"] // options["patch"]
+        options = {"unshuffle": 1 if side % 2 else 2, **options}
         if options["tokens"] == "patches" and side % options["unshuffle"]:
             raise InputError(
                 f"{self.base.source} gives {side} by {side} patches, which do not divide into squares of "
@@ -71,43 +81,65 @@ class GraftedTower(Tower):
     def side(self) -> int:
         return self.options["size"] // self.options["patch"]
 
-    @property
-    def tokens(self) -> int:
-        return 1 if self.is_summary else (self.side // self.options["unshuffle"]) ** 2
+    @cached_property
+    def text(self) -> TextSide | None:
+        return EncoderText(self.encoder) if self.options.get("words") else None
 
     @property
-    def is_summary(self) -> bool:
-        return self.options["tokens"] == "summary"
+    def grids(self) -> tuple[int, ...]:
+        """The side of each grid of tokens that an image takes, in their order."""
+        finest = self.side // self.options["unshuffle"]
+        patches = (1, 2, finest) if self.text else (finest,)
+        return {"summary": (1,), "quarters": (1, 2), "patches": patches}[self.options["tokens"]]
+
+    @property
+    def tokens(self) -> int:
+        return sum(side**2 for side in self.grids)
+
+    @property
+    def is_unshuffled(self) -> bool:
+        """Whether a token is a square of patches side by side. Any other is as wide as one patch."""
+        return self.options["tokens"] == "patches" and not self.text
 
     @property
     def frame(self) -> Frame:
         return Frame(before_text="<image>", after_text="</image>")
 
-    def pixels(self, images: Sequence[Image]) -> torch.Tensor:
-        """Return normalised pixels, [images, 3, size, size]. Images are squashed, as a crop would hide their edges."""
-        import numpy as np
-        import torch
-        from PIL.Image import Resampling
+    def pixels(self, images: Sequence[Image]) -> NDArray[np.float32]:
+        return pixels(images, self.options)
 
-        options = self.options
-        size, resample = (options["size"],) * 2, Resampling[options["resample"].upper()]
-        values = torch.from_numpy(np.stack([np.asarray(image.resize(size, resample)) for image in images]))
-        mean, std = (torch.tensor(options[key], dtype=torch.float32) for key in ("mean", "std"))
-        return ((values.float() / 255 - mean) / std).permute(0, 3, 1, 2)
+    def module(self, dtype: torch.dtype) -> TowerModule:
+        """Load the module from pixels, [images, 3, size, size], to features, [images, tokens, width]."""
+        from zoo.vision._modules import TowerModule
+
+        return TowerModule(self.encoder, self.encoder.load(dtype), self.side, self.options)
+
+    def _run(self, method: str, images: Sequence[Image], device: str, dtype: torch.dtype) -> list[Features]:
+        import torch
+
+        if self._module is None:
+            self._module = self.module(dtype).to(device)
+        # A CPU rounds a summary differently in a batch, and gains nothing from one.
+        batches = (
+            torch.from_numpy(self.pixels(images))
+            .to(device, dtype)
+            .split(1 if device == "cpu" else len(images))
+        )
+        return [Features(values) for batch in batches for values in getattr(self._module, method)(batch)]
 
     def features(self, images: Sequence[Image], device: str, dtype: torch.dtype) -> list[Features]:
-        import torch
+        return self._run("forward", images, device, dtype)
 
-        if self._model is None:
-            self._model = self.encoder.load(dtype).to(device)
-        # A CPU rounds a summary differently in a batch, and gains nothing from one.
-        batches = self.pixels(images).to(device, dtype).split(1 if device == "cpu" else len(images))
-        outputs = [self.encoder.run(self._model, pixels) for pixels in batches]
-        tokens, summaries = map(torch.cat, zip(*outputs, strict=True))
-        if self.is_summary:
-            return [Features(summary[None]) for summary in summaries]
-        merged = unshuffle(tokens[:, -(self.side**2) :], self.side, self.options["unshuffle"])
-        return [Features(values) for values in merged]
+    def outputs(self, images: Sequence[Image], device: str, dtype: torch.dtype) -> list[Features]:
+        return self._run("outputs", images, device, dtype)
+
+    def view(self, outputs: Features) -> Features:
+        from zoo.vision._modules import unshuffle
+
+        if self.is_unshuffled:
+            patches = outputs.values[None, -(self.side**2) :]
+            return Features(unshuffle(patches, self.side, self.options["unshuffle"])[0])
+        return Features(outputs.values[: self.tokens])
 
 
 class Graft(Eyes):
@@ -122,11 +154,26 @@ class Graft(Eyes):
 
         from torch import nn
 
-        inputs = self.options["width"] * (1 if self.tower.is_summary else self.options["unshuffle"] ** 2)
+        inputs = self.options["width"] * (self.options["unshuffle"] ** 2 if self.tower.is_unshuffled else 1)
         width = torso.model.get_input_embeddings().embedding_dim
+        if self.tower.text:
+            from zoo.vision._matching import MatchingProjector
+
+            return MatchingProjector(inputs, width, self.tower.grids)
         return nn.Sequential(
             OrderedDict(mlp=nn.Sequential(nn.Linear(inputs, width), nn.GELU(), nn.Linear(width, width)))
         )
+
+    def align(self, projector: Any, phrases: Sequence[str], read: Read, embed: Embed) -> None:
+        projector.align(phrases, read, embed)
+
+    def refine(
+        self, projector: Any, images: Sequence[Features], words: torch.Tensor, shown: torch.Tensor
+    ) -> None:
+        import torch
+
+        summaries = torch.stack([image.values[0].float() for image in images])
+        projector.refine(*(tensor.to(projector.fit.device) for tensor in (summaries, words, shown)))
 
     def start(self, projector: Any, examples: Iterable[tuple[Features, torch.Tensor]]) -> None:
         """Solve a ridge regression from features to word embeddings, and write it into the MLP.
@@ -135,6 +182,12 @@ class Graft(Eyes):
         """
         import torch
 
+        if self.tower.text:
+            summaries, words = zip(
+                *((image.values[0].float(), words) for image, words in examples), strict=True
+            )
+            projector.ground(*(torch.stack(part).to(projector.fit.device) for part in (summaries, words)))
+            return
         pairs = [
             (image.values[:: max(1, len(image.values) // FIT_TOKENS)].float(), words)
             for image, words in examples

@@ -8,6 +8,8 @@ from PIL import Image
 
 from tests import tiny
 from tests.support import COLOURS, QUESTIONS, write_lines
+from zoo.plugins import Base
+from zoo.plugins.manager import plugin
 from zoo.vision.graft import GraftedTower
 
 TOWER = {"hidden_size": 24, "intermediate_size": 24, "num_attention_heads": 2, "num_hidden_layers": 2}
@@ -26,6 +28,10 @@ def noise(seed, size=(48, 40), tint=None):
     if tint is not None:
         values[..., tint] += 170
     return Image.fromarray(values)
+
+
+def graft(folder, **options):
+    return GraftedTower(Base(str(folder), options=plugin("graft").call("options", options=options)))
 
 
 @pytest.fixture
@@ -51,10 +57,8 @@ def photos(tmp_path):
 @pytest.fixture
 def encoded(monkeypatch):
     """The images that reach a grafted tower."""
-    seen, features = [], GraftedTower.features
+    seen, pixels = [], GraftedTower.pixels
     monkeypatch.setattr(
-        GraftedTower,
-        "features",
-        lambda self, images, *rest: seen.extend(images) or features(self, images, *rest),
+        GraftedTower, "pixels", lambda self, images: seen.extend(images) or pixels(self, images)
     )
     return seen

@@ -15,14 +15,12 @@ from safetensors.torch import save_file
 import zoo
 from tests import tiny
 from tests.support import QUESTIONS, SHARED, needs_shared, probabilities, toy_rows, write_lines
-from tests.vision.helpers import TOWER, encoded, noise, photos  # noqa: F401
+from tests.vision.helpers import TOWER, encoded, graft, noise, photos  # noqa: F401
 from zoo.data.captions import read_captions
 from zoo.data.rows import read_rows
 from zoo.hardware import choose_device
 from zoo.inference.decider import Decider
 from zoo.packages.loading import find_model
-from zoo.plugins import Base
-from zoo.plugins.manager import plugin
 from zoo.registry import read_registry
 from zoo.registry.bases import NamedBase
 from zoo.registry.recipes import Settings
@@ -33,7 +31,7 @@ from zoo.training.config import RunConfig
 from zoo.training.data import blind_copies
 from zoo.training.sampler import draw
 from zoo.training.trainer import Trainer
-from zoo.vision.graft import GraftedTower, unshuffle
+from zoo.vision._modules import unshuffle
 
 SHORT = {"max_steps": 2, "rows_per_step": 4}
 
@@ -102,10 +100,6 @@ def test_so400m_gives_144_tokens_through_the_published_projector():
     )
 
 
-def graft(folder, **options):
-    return GraftedTower(Base(str(folder), options=plugin("graft").call("options", options=options)))
-
-
 def test_towers_in_timm_s_and_open_clip_s_layouts_equal_those_libraries(tmp_path):
     import open_clip
     import timm
@@ -130,7 +124,7 @@ def test_towers_in_timm_s_and_open_clip_s_layouts_equal_those_libraries(tmp_path
             graft(tmp_path, library=library, unshuffle=1, layers=1),
         )
         with torch.no_grad():
-            expected = oracle(tower.pixels([noise(0)]))[0]
+            expected = oracle(torch.from_numpy(tower.pixels([noise(0)])))[0]
             assert torch.allclose(
                 tower.features([noise(0)], "cpu", torch.float32)[0].values, expected, atol=1e-5
             )
@@ -164,11 +158,54 @@ def test_a_graft_learns_and_its_package_stands_alone(cli, checkpoint, photos, en
             0.2,
         ]
         assert np.allclose(
-            model.image_encoder.eyes.tower.pixels([image])[0].permute(1, 2, 0), expected, atol=1e-5
+            model.image_encoder.eyes.tower.pixels([image])[0].transpose(1, 2, 0), expected, atol=1e-5
         )
     Path("broken.png").write_bytes(b"\x89PNG")
     with pytest.raises(zoo.InputError, match=r"image 2: .*broken\.png"):
         model.decide("this", QUESTIONS, images=[image, "broken.png"])
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_convnext"])
+@torch.no_grad()
+def test_a_convolutional_tower_s_cells_are_its_patches(tmp_path, name):
+    import timm
+
+    model = timm.create_model(name, num_classes=0).eval()
+    timm.models._hub.save_for_hf(model, tmp_path, safe_serialization=True)
+    patches, quarters = (
+        graft(tmp_path, library="timm", size=96, tokens=kind) for kind in ("patches", "quarters")
+    )
+    cells = model.forward_features(torch.from_numpy(patches.pixels([noise(0)])))[0].permute(1, 2, 0)
+    found = [tower.features([noise(0)], "cpu", torch.float32)[0].values for tower in (patches, quarters)]
+    torch.testing.assert_close(found[0], cells.flatten(0, 1))
+    regions = [cells, cells[:2, :2], cells[:2, 1:], cells[1:, :2], cells[1:, 1:]]
+    torch.testing.assert_close(found[1], torch.stack([region.mean(dim=(0, 1)) for region in regions]))
+    assert (patches.tokens, quarters.tokens) == (9, 5)
+
+
+@pytest.mark.parametrize("has_text", [False, True])
+@torch.no_grad()
+def test_each_view_of_the_stored_outputs_is_what_a_request_gets(tmp_path, has_text):
+    folder = tiny.write_siglip(tmp_path)
+    (stored,) = graft(folder, tokens="summary", words=has_text).outputs([noise(0)], "cpu", torch.float32)
+    for kind, count in {"summary": 1, "quarters": 5, "patches": 9 if has_text else 4}.items():
+        tower = graft(folder, tokens=kind, words=has_text)
+        assert torch.equal(
+            tower.view(stored).values, tower.features([noise(0)], "cpu", torch.float32)[0].values
+        )
+        assert len(tower.view(stored).values) == tower.tokens == count
+
+
+def test_the_tower_runs_once_for_its_summary_and_its_patches(checkpoint, photos, encoded):
+    Path("registry.toml").write_text(
+        "".join(
+            f'[vision.{kind}]\nplugin = "graft"\nsource = "./tower"\noptions.tokens = "{kind}"\n'
+            for kind in ("summary", "patches")
+        )
+    )
+    for kind in ("summary", "patches"):
+        zoo.train(checkpoint("bert"), photos, kind, vision=kind, layers=1, set=SHORT)
+    assert len(encoded) == 90
 
 
 def test_latency_includes_the_tower(checkpoint, photos, encoded):
@@ -284,7 +321,9 @@ def test_so400m_s_entry_matches_its_real_config_and_layout(tmp_path):
     tower = graft(tiny.write_checkpoint(tmp_path / "so400m", "tower", config), **options | {"width": 16})
     with torch.no_grad():
         patches = (
-            tiny.full_model(tmp_path / "so400m").vision_model(tower.pixels([noise(0)])).last_hidden_state[0]
+            tiny.full_model(tmp_path / "so400m")
+            .vision_model(torch.from_numpy(tower.pixels([noise(0)])))
+            .last_hidden_state[0]
         )
         (features,) = tower.features([noise(0)], "cpu", torch.float32)
     assert features.values.shape == (144, 64)

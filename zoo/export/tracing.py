@@ -11,7 +11,7 @@ from torch import nn
 
 from zoo.plugins.batch import Batch, Tree
 from zoo.plugins.graph import Graph, suffix_of
-from zoo.plugins.network import Network
+from zoo.plugins.network import Network, shifted
 from zoo.plugins.reading import Wanted
 from zoo.plugins.torso import Torso
 
@@ -93,14 +93,20 @@ class TracedNetwork(nn.Module):
         inputs, head = dict(zip(self.names, arrays, strict=True)), self.network.heads[0]
         means = inputs["pooling"] @ self.states(inputs)
         spans = torch.cat([means, inputs["known"]])
-        queries = inputs["reads"] @ spans
-        logits = head(queries, spans.index_select(0, inputs["options"]), inputs["owners"])
+        queries, options = inputs["reads"] @ spans, spans.index_select(0, inputs["options"])
+        if "shifts" in inputs:
+            every = shifted(torch.cat([queries, options]), inputs["shifts"])
+            queries, options = every.split([queries.shape[0], options.shape[0]])
+        logits = head(queries, options, inputs["owners"])
         return (means, logits, head.score_classes(queries)) if head.spec.classes else (means, logits)
 
     def states(self, inputs: Tensors, plan: TracedPlan | None = None) -> torch.Tensor:
         """The state of every token, [tokens, width]."""
         torso: Any = self.network.torso
-        arguments = torso.inputs(TracedBatch(inputs["ids"], inputs.get("positions")))
+        arguments = torso.inputs(batch := TracedBatch(inputs["ids"], inputs.get("positions")))
+        if "added" in inputs:
+            arguments.pop("input_ids", None)
+            arguments["inputs_embeds"] = torso.embed(batch) * inputs["kept"][:, None] + inputs["added"]
         if torso.packs:
             plan = plan or TracedPlan(inputs, torso)
             return torso.run(**{name: x[None] for name, x in arguments.items()}, plan=plan).squeeze(0)
@@ -110,7 +116,7 @@ class TracedNetwork(nn.Module):
 
 
 def describe(network: Network) -> Graph:
-    torso = network.torso
+    torso, has_graft = network.torso, network.image_encoder and network.image_encoder.spec.tower
     graph = Graph(
         width=torso.width,
         causal=torso.causal,
@@ -119,6 +125,7 @@ def describe(network: Network) -> Graph:
         has_bias=bool(torso.position_bias),
         is_recurrent=torso.is_recurrent,
         most_options=network.heads[0].most_options,
+        embedding_width=torso.model.get_input_embeddings().embedding_dim if has_graft else None,
     )
     if not torso.packs:
         return graph
@@ -136,11 +143,16 @@ def trace(network: Network, graph: Graph) -> ir.Model:
     options = torch.tensor([0, 0, 1, 1, 2, 2, 3, 3, 3, 3])
     tensors |= {"known": torch.zeros(2, graph.width), "reads": torch.ones(4, 8)}
     tensors |= {"options": options, "owners": options.clone()}
+    if graph.embedding_width:
+        tensors["shifts"] = torch.zeros(4 + len(options), graph.embedding_width)
     if graph.windows:
         tensors["queries"] = tensors["queries"].repeat(2, 1, 1)
     tensors = {name: tensor.clone() for name, tensor in tensors.items()}
     free = [
-        {axis: torch.export.Dim.DYNAMIC for axis in range(tensor.ndim - (name == "known"))}
+        {
+            axis: torch.export.Dim.DYNAMIC
+            for axis in range(tensor.ndim - (name in ("known", "added", "shifts")))
+        }
         for name, tensor in tensors.items()
     ]
     module = TracedNetwork(network, list(tensors)).eval()

@@ -12,10 +12,11 @@ import onnx_ir as ir
 import torch
 
 from zoo.export.fusing import fuse
+from zoo.export.grafts import write_graft
 from zoo.export.tracing import describe, trace
 from zoo.plugins import CheckError
 from zoo.plugins.errors import ExportError, first_line, is_out_of_room
-from zoo.plugins.graph import MODEL
+from zoo.plugins.graph import MODEL, VISION
 from zoo.plugins.head import Head
 from zoo.plugins.layout import Prompt
 from zoo.plugins.network import Network
@@ -38,13 +39,13 @@ def write_graph(network: Network, folder: Path) -> None:
         raise ExportError("its torso cannot pack rows, and is not an encoder whose rows can be padded")
     if torso.is_recurrent and not torso.traced_recurrence:
         raise ExportError("its torso is recurrent, and its plugin gives no `traced_recurrence`")
-    if network.image_encoder and network.image_encoder.spec.tower:
-        raise ExportError("it takes images")
     try:
         with torch.no_grad(), quiet_exporter():
             graph = describe(network)
             model = trace(network, graph)
             fuse(model)
+            if graph.embedding_width:
+                write_graft(network.image_encoder, folder / VISION)
     except Exception as error:  # whatever in a model's code torch cannot follow
         if is_out_of_room(error) or isinstance(error, MemoryError | ExportError):
             raise

@@ -21,13 +21,16 @@ from zoo.model.stored import StoredModel
 from zoo.plugins import Device
 from zoo.plugins.cpu import cpu_features
 from zoo.plugins.errors import ExportError, distribution, error_context, require_extra
+from zoo.plugins.graph import VISION
 from zoo.plugins.layout import batches
 from zoo.plugins.manager import part, part_fingerprints
+from zoo.plugins.questions import Floats
 from zoo.plugins.runtime import Runnable, Runtime
 from zoo.progress import logger
 from zoo.store import Artifact
 
 if TYPE_CHECKING:
+    from zoo.model.seeing import Sight
     from zoo.model.weights import Weights
 
 REFERENCE = "onnx"
@@ -128,7 +131,23 @@ class Compiler:
         runtime = cache(
             lambda: part("runtime", REFERENCE)(replace(self.runnable(device), export=lambda: folder), device)
         )
-        check_graph(network, lambda prompts: runtime().logits(prompts), self.samples().of_every_shape())
+        samples = self.samples()
+        check_graph(network, lambda prompts: runtime().logits(prompts), samples.of_every_shape())
+        if graft := self.graft(folder):
+
+            def with_own_features(_prompts: object) -> Floats:
+                runtime().image_encoder = graft
+                return runtime().logits(samples.with_images(graft))
+
+            check_graph(network, with_own_features, [samples.with_images(network.image_encoder)])
+
+    def graft(self, folder: Path) -> Sight | None:
+        """The graft whose graphs are in an export's folder, if it has one."""
+        if not (vision := self.model.spec.vision) or not (folder / VISION).is_dir():
+            return None
+        from zoo.inference.exported_images import ExportedGraft
+
+        return ExportedGraft(vision, folder / VISION, part("runtime", REFERENCE).open_graph)
 
     def compiled(self, runtime: str, device: Device) -> tuple[Runnable, Agreement | None]:
         """The model as a runtime of exports takes it, and how that runtime's answers compare with fp32's."""

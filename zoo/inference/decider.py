@@ -32,6 +32,7 @@ from zoo.model.stored import StoredModel
 from zoo.model.tokens import Tokens
 from zoo.plugins import CheckError, Device, Torso
 from zoo.plugins.errors import error_context
+from zoo.plugins.graph import GraphRuntime
 from zoo.plugins.layout import OrderedQuestion, Prompt
 from zoo.plugins.manager import part, plugin
 from zoo.plugins.questions import DECIMALS, Answer, Floats, Question, TooManyOptions
@@ -90,7 +91,12 @@ class Decider:
         else:
             self.runtime = self._start_torch_module(cache, cuts)
         network = self.runtime.network
-        self.image_encoder = self.prompt_encoder.image_encoder = network and network.image_encoder
+        self.image_encoder: Any = network and network.image_encoder
+        if self.spec.vision and isinstance(self.runtime, GraphRuntime):
+            self.image_encoder = self.runtime.image_encoder = self._compiler.graft(self._compiler.export)
+            if not self.image_encoder:
+                warn_once(f"{name} takes text only as an ONNX graph, which cannot hold its base's own tower")
+        self.prompt_encoder.image_encoder = self.image_encoder
         self._most_options = network.heads[0].most_options if network else self.runtime.most_options
 
     def _choose_runtime(self, may_compile: bool) -> None:

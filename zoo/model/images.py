@@ -1,52 +1,56 @@
-"""A model's images: from what the user gave to the embeddings that the torso reads."""
+"""A model's images in torch: its tower and projector, and the store of labelled rows' features."""
 
 import json
-import threading
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from PIL.Image import Image
 from safetensors.torch import load, save
 
 from zoo.chunking import chunks
-from zoo.data.images import MAX_IMAGES, Source, as_source, image_digest, read_image, shrink
+from zoo.data.images import Source
 from zoo.files import digest_of, file_digest
 from zoo.hardware import DTYPES
+from zoo.model.passes import unless_out_of_memory
+from zoo.model.seeing import Sight, Vectors
 from zoo.model.spec import VisionSpec
-from zoo.plugins import Device, Eyes, Features, InputError, Torso
-from zoo.plugins.errors import error_context
+from zoo.plugins import Device, Eyes, Features, Frame, Torso
+from zoo.plugins.batch import Words
 from zoo.plugins.manager import plugin
 from zoo.plugins.tensors import Tensors, check_fit, snapshot, to_device
 from zoo.progress import progress
 from zoo.registry.bases import Pinned
 from zoo.store import Artifact, RowCache
 
-RECENT_IMAGES = 32
 IMAGES_AT_ONCE = {False: 4, True: 64}
 """On a CPU, and on a GPU."""
 
 
-class ImageEncoder:
+class ImageEncoder(Sight):
     """A model's tower and projector. With no `projector` weights, fresh ones are drawn from torch's generator."""
 
     def __init__(
         self, spec: VisionSpec, base: Pinned, torso: Torso, device: Device, projector: Tensors | None = None
     ) -> None:
-        self.spec, self.base, self.device = spec, base, device
+        self.base, self.device = base, device
         native = plugin(base.plugin).ask("tower", base=torso.base)
         self.eyes: Eyes = plugin(spec.plugin).ask("eyes", tower=spec.tower and spec.tower.files(), own=native)
-        self.projector = self.eyes.projector(torso)
+        super().__init__(spec, self.eyes.tower.text is not None)
+        self.projector: Any = self.eyes.projector(torso)
         if self.projector is not None:
             if projector is not None:
                 check_fit(self.projector, projector, "projector.safetensors")
                 self.projector.load_state_dict(projector)
             self.projector.to(device.name)
-        self._recent: OrderedDict[str, Features] = OrderedDict()
         self._stored: RowCache | None = None
-        self._lock = threading.Lock()
+
+    @property
+    def frame(self) -> Frame:
+        return self.eyes.tower.frame
 
     @property
     def tower_identity(self) -> dict[str, Any]:
@@ -63,64 +67,84 @@ class ImageEncoder:
         weights = save(snapshot(self.projector)).hex() if self.projector else None
         return digest_of([self.tower_identity, weights])
 
-    def encode(self, images: Sequence[Any]) -> list[Features]:
-        """Each image's features. One that was seen lately is not encoded again."""
-        if len(images) > MAX_IMAGES:
-            raise InputError(f"{len(images)} images; at most {MAX_IMAGES} are allowed in a request")
-        found = []
-        for number, image in enumerate(images, 1):
-            with error_context(f"image {number}"):
-                found.append(self._features(as_source(image)))
-        return found
-
-    def forget(self) -> None:
-        with self._lock:
-            self._recent.clear()
-
-    def _features(self, source: Source) -> Features:
-        digest = image_digest(source)
-        if self._stored is not None and digest in self._stored:
-            tensors = load(self._stored[digest])
-            ((name, values),) = tensors.items()
-            grid = json.loads(name)
-            return Features(values, grid and tuple(grid))
-        with self._lock:
-            self._recent[digest] = features = self._recent.pop(digest, None) or self._encode([source])[0]
-            if len(self._recent) > RECENT_IMAGES:
-                self._recent.popitem(last=False)
-        return features
+    def run_tower(self, images: Sequence[Image]) -> list[Features]:
+        return self._run(self.eyes.tower.features, images)
 
     @torch.no_grad()
-    def _encode(self, sources: Sequence[Source]) -> list[Features]:
-        images = [shrink(read_image(source), self.spec.max_pixels, self.spec.max_side) for source in sources]
-        encoded = self.eyes.tower.features(images, self.device.name, DTYPES[self.device.dtype])
+    def _run(self, method: Callable[..., list[Features]], images: Sequence[Image]) -> list[Features]:
+        encoded = method(images, self.device.name, DTYPES[self.device.dtype])
         return [Features(features.values.cpu().contiguous(), features.grid) for features in encoded]
+
+    def _outputs(self, images: Sequence[Image]) -> list[Features]:
+        """What to store of images. Those that do not fit in memory together are encoded by halves."""
+        if not (half := len(images) // 2):
+            return self._run(self.eyes.tower.outputs, images)
+        together = unless_out_of_memory(lambda: self._run(self.eyes.tower.outputs, images))
+        return together or self._outputs(images[:half]) + self._outputs(images[half:])
+
+    def _features(self, source: Source, digest: str) -> Features:
+        if self._stored is None or digest not in self._stored:
+            return super()._features(source, digest)
+        ((name, values),) = load(self._stored[digest]).items()
+        grid = json.loads(name)
+        return self.eyes.tower.view(Features(values, grid and tuple(grid)))
+
+    def run_text(self, phrases: Sequence[str]) -> Vectors:
+        text, stored, where = (
+            self.eyes.tower.text,
+            self._stored,
+            (self.device.name, DTYPES[self.device.dtype]),
+        )
+        assert text, "only a tower with a text side reads phrases"
+        if stored is None:
+            return text.vectors(phrases, *where)
+        keys = {json.dumps(phrase): phrase for phrase in phrases}  # in quotes, unlike any image's digest
+        if missing := [key for key in keys if key not in stored]:
+            vectors = text.vectors([keys[key] for key in missing], *where)
+            stored.update(zip(missing, (vector.tobytes() for vector in vectors), strict=True))
+        return np.stack([np.frombuffer(stored[key], np.float32) for key in keys])
 
     @contextmanager
     def storing(self, paths: Iterable[Path]) -> Iterator[None]:
-        """Encode the images of labelled rows once for all arms, seeds and epochs. Requests are never stored."""
-        with RowCache(Artifact.of("features", **self.tower_identity)) as cache:
+        """Encode the images and phrases of labelled rows once for all arms, seeds and epochs.
+
+        Requests are never stored.
+        """
+        identity = self.tower_identity
+        for key in self.eyes.tower.view_options:
+            identity["files"]["options"].pop(key, None)
+        with RowCache(Artifact.of("features", **identity)) as cache:
             missing = {digest: path for path in paths if (digest := file_digest(path)) not in cache}
             with progress(f"{self.spec.name}: encoding images", len(missing)) as advance:
                 for digests in chunks(missing, IMAGES_AT_ONCE[self.device.is_gpu]):
-                    encoded = self._encode([missing[digest] for digest in digests])
+                    encoded = self._outputs([self.read(missing[digest]) for digest in digests])
                     stored = (save({json.dumps(features.grid): features.values}) for features in encoded)
                     cache.update(zip(digests, stored, strict=True))
                     advance(len(digests))
-            self._stored = cache
+            outer, self._stored = self._stored, cache
             try:
                 yield
             finally:
-                self._stored = None
+                self._stored = outer
 
     def embed(self, images: Sequence[Features]) -> list[torch.Tensor]:
-        """Each image's token embeddings [tokens, width]. In answering, no image may move another's last bits."""
         values = [to_device(image.values, torch.device(self.device.name)) for image in images]
         if self.projector is None:
             return values
         if not torch.is_grad_enabled():
             return [self.projector(tokens.float()) for tokens in values]
         return list(self.projector(torch.cat(values).float()).split([len(tokens) for tokens in values]))
+
+    def match_one(self, words: Words, image: Features, number: int) -> Sequence[torch.Tensor]:
+        arrays = words.vectors, words.earlier, words.pooling, image.as_array(), np.array([number])
+        inputs = [to_device(torch.from_numpy(array), torch.device(self.device.name)) for array in arrays]
+        with torch.autocast(inputs[0].device.type, enabled=False):
+            return self.projector.match(*inputs)
+
+    @torch.no_grad()
+    def evidence(self, phrases: Sequence[str], image: Features) -> Vectors:
+        vectors = torch.from_numpy(self.vectors(phrases)).to(self.device.name)
+        return self.projector.evidence(vectors, image.values.to(vectors)).cpu().numpy()
 
 
 @contextmanager

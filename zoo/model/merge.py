@@ -82,17 +82,18 @@ def with_own_tower(weights: Weights, folder: Path) -> Weights:
     assert vision and vision.tower, "only a graft has a tower of its own"
     files = vision.tower.files()
     watched = _Watched(files.source, files.revision, files.options)
-    expected = _test_features(vision.plugin, watched)
+    expected, has_text = _test_features(vision.plugin, watched)
+    unused = () if has_text else TEXT_SIDE
     folder.mkdir()
     for name, path in watched.read.items():
         if name.endswith("model.safetensors"):
-            kept = {key: value for key, value in load_file(path).items() if not key.startswith(TEXT_SIDE)}
+            kept = {key: value for key, value in load_file(path).items() if not key.startswith(unused)}
             save_file(kept, folder / name, {"format": "pt"})
         else:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, folder / name)
     tower = _copied(vision.tower, folder)
-    if not torch.allclose(_test_features(vision.plugin, tower.files()), expected, atol=1e-4):
+    if not torch.allclose(_test_features(vision.plugin, tower.files())[0], expected, atol=1e-4):
         raise CheckError(f"the copy of {tower.name} does not give the features that the original gives")
     return weights.with_spec(vision=vision.model_copy(update={"tower": tower}))
 
@@ -107,12 +108,16 @@ class _Watched(Base):
         return path
 
 
-def _test_features(adapter: str, files: Base) -> torch.Tensor:
+def _test_features(adapter: str, files: Base) -> tuple[torch.Tensor, bool]:
+    """A tower's features of one image, with its vector of a phrase if it has a text side; and whether it has."""
     from PIL import Image
 
     tower = plugin(adapter).ask("eyes", tower=files, own=None).tower
     with torch.no_grad():
-        return tower.features([Image.radial_gradient("L").convert("RGB")], "cpu", torch.float32)[0].values
+        values = tower.features([Image.radial_gradient("L").convert("RGB")], "cpu", torch.float32)[0].values
+    if not tower.text:
+        return values, False
+    return torch.cat([values, torch.from_numpy(tower.text.vectors(["a photo"], "cpu", torch.float32))]), True
 
 
 def _copy(files: Base, name: str, folder: Path) -> bool:

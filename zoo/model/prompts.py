@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from zoo.model.tokens import Tokens, chat_frame
+from zoo.model.words import TOWER_ANSWERS, WordFinder, with_evidence
 from zoo.plugins import InputError, Readout, Torso
-from zoo.plugins.layout import Layout, OrderedQuestion, Pictures, Prompt
+from zoo.plugins.layout import Layout, OrderedQuestion, Pictures, Prompt, TreeLayout
 from zoo.plugins.manager import part, plugin
 from zoo.plugins.questions import Question, TooManyOptions
 from zoo.plugins.specs import Pooling, PromptSpec
 
 if TYPE_CHECKING:
-    from zoo.model.images import ImageEncoder
+    from zoo.model.seeing import Sight
     from zoo.registry.bases import Pinned
     from zoo.registry.recipes import Settings
 
@@ -53,7 +57,7 @@ class PromptEncoder:
         self,
         spec: PromptSpec,
         tokens: Tokens,
-        image_encoder: ImageEncoder | None = None,
+        image_encoder: Sight | None = None,
         known: Mapping[str, Question] | None = None,
     ) -> None:
         self.spec, self.tokens, self.image_encoder, self.known = spec, tokens, image_encoder, known
@@ -67,14 +71,31 @@ class PromptEncoder:
         budget: int = PROMPT_TOKENS,
     ) -> list[Prompt]:
         """Prompts whose reads, one after another, are these questions. Nothing is ever cut."""
-        return self.layout.prompts(state, list(map(self._shown, questions)), self.pictures(images), budget)
+        shown = list(map(self._shown, questions))
+        pictures, encoder = self.pictures(images), self.image_encoder
+        prompts = self.layout.prompts(state, shown, pictures, budget)
+        if not (images and encoder and encoder.has_text):
+            return prompts
+        asked = [one.question for one in shown]
+        if self.spec.options.get(TOWER_ANSWERS):
+            return with_evidence(
+                prompts,
+                asked,
+                lambda texts: np.max([encoder.evidence(texts, one) for one in pictures.features], 0),
+            )
+        return self._word_finder.marked(prompts, state, asked, isinstance(self.layout, TreeLayout))
+
+    @cached_property
+    def _word_finder(self) -> WordFinder:
+        assert self.image_encoder, "only words that come with images are matched"
+        return WordFinder(self.tokens, self.image_encoder.vectors)
 
     def pictures(self, images: Sequence[Any]) -> Pictures:
         if not images:
             return Pictures()
         if self.image_encoder is None:
             raise InputError("this is a text-only model, and it cannot take images")
-        return Pictures(self.image_encoder.encode(images), self.image_encoder.eyes.tower.frame)
+        return Pictures(self.image_encoder.encode(images), self.image_encoder.frame)
 
     def forget(self) -> None:
         """Drop remembered tokens and image features, so that the next request pays its whole cost."""

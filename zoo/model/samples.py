@@ -4,11 +4,15 @@ import random
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import cycle, islice
+from typing import TYPE_CHECKING
 
 from zoo.model.prompts import PromptEncoder
 from zoo.plugins import WindowError
 from zoo.plugins.layout import OrderedQuestion, Prompt
 from zoo.plugins.questions import Question, TooManyOptions
+
+if TYPE_CHECKING:
+    from zoo.model.seeing import Sight
 
 SAMPLE_TOKENS, CHECKED_TOKENS, LONGEST_WORDS = 400, 3000, 600
 Asked = tuple[Prompt, Sequence[Question]]
@@ -48,6 +52,20 @@ class Samples:
                     yield from self._asked(" or ".join(draw.sample(stored.option_texts, 2)), [stored])
 
         return _first(requests(), CHECKED_TOKENS)
+
+    def with_images(self, sight: "Sight") -> list[Prompt]:
+        """A request with two made-up images, or with one if the window has no room for two."""
+        from PIL import Image
+
+        encoder = PromptEncoder(self.encoder.spec, self.encoder.tokens, sight, self.encoder.known)
+        images = [
+            Image.radial_gradient("L").convert("RGB"),
+            Image.effect_mandelbrot((96, 64), (-2, -1, 1, 1), 9),
+        ]
+        asked = [OrderedQuestion(question) for question in self.stored[:2] or [self.tickets[0].question]]
+        with suppress(WindowError):
+            return encoder.prompts("a photo", asked, images)
+        return encoder.prompts("a photo", asked, images[:1])
 
     def of_every_shape(self) -> list[list[Prompt]]:
         """Passes: single requests from one word to the longest that fits, a mixed batch, and several questions."""

@@ -10,13 +10,14 @@ from zoo.data.splits import SeenRows
 from zoo.files import file_digest
 from zoo.model.spec import MANIFEST
 from zoo.packages.model_store import packages_folder
-from zoo.packages.untrained import untrained_weights
+from zoo.packages.untrained import untrained_weights, with_tower
 from zoo.plugins.errors import InputError, unknown
 from zoo.plugins.manager import Plugin, working_plugins
 from zoo.plugins.portable import format_of
 from zoo.registry import Registry
 from zoo.registry.bases import NamedBase
 from zoo.registry.schema import CandidateEntry
+from zoo.registry.towers import NamedVision
 from zoo.store import Artifact
 
 if TYPE_CHECKING:
@@ -64,6 +65,18 @@ def from_base(base: NamedBase) -> Path:
     """The package in which a base answers untrained."""
     record = {"base": {"source": base.pinned.source, "revision": base.pinned.revision}}
     return _stored(lambda: untrained_weights(base), record, name=base.name, base=base.pinned.identity)
+
+
+def from_base_and_tower(vision: NamedVision) -> Path:
+    """The package in which a base answers untrained, about images too."""
+    base, tower = vision.base.pinned, vision.pinned
+    return _stored(
+        lambda: with_tower(untrained_weights(vision.base), vision),
+        {"base": {"source": base.source, "revision": base.revision}},
+        name=[vision.base.name, vision.name],
+        base=base.identity,
+        tower=tower and tower.identity,
+    )
 
 
 def _stored(make: Callable[[], Weights], record: dict[str, Any], **inputs: Any) -> Path:

@@ -14,7 +14,7 @@ from zoo.model.spec import MANIFEST, read_spec
 from zoo.model.stored import StoredModel
 from zoo.packages.archive import unpack
 from zoo.packages.download import download
-from zoo.packages.foreign import converted, from_base, is_bare_base
+from zoo.packages.foreign import converted, from_base, from_base_and_tower, is_bare_base
 from zoo.packages.hub import fetch_from_hub, hub_repository
 from zoo.packages.model_store import (
     RECORD,
@@ -33,6 +33,7 @@ from zoo.registry import Registry, read_registry
 from zoo.registry.bases import NamedBase
 from zoo.registry.fields import ref_kind
 from zoo.registry.schema import BaseEntry, CandidateEntry
+from zoo.registry.towers import NamedVision
 from zoo.urls import is_url, shown
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ PARTS = (
     "graph.json",
     "[!.]*.onnx",
     "[!.]*.onnx.data",
+    "vision/[!.]*",
     "adapter/adapter_config.json",
     "[!.]*.safetensors",
     "[!.]*/[!.]*.safetensors",
@@ -130,7 +132,8 @@ class Package:
 def find_model(model: str | Path, registry: Registry | None = None) -> Package:
     """`model` is a registry name, `name@digest`, a folder, archive, URL or Hub id, in any known format.
 
-    A base stands for the model that it is with no training. A model's name hides a base's.
+    A base stands for the model that it is with no training. A model's name hides a base's. `BASE+VISION`
+    stands for that model with a tower.
     """
     text = str(model)
     is_package_path = (isinstance(model, Path) or "/" in text) and is_file(Path(text, MANIFEST))
@@ -142,6 +145,8 @@ def find_model(model: str | Path, registry: Registry | None = None) -> Package:
         name, folder = text, _fetch(entry, registry)
     elif isinstance(model, str) and text in registry.bases and not Path(text, MANIFEST).is_file():
         name, entry, folder = text, CandidateEntry(source=text), from_base(NamedBase.find(text, registry))
+    elif "+" in text and text.rpartition("+")[2] in registry.vision and not Path(text).exists():
+        name, entry, folder = Path(text).name, CandidateEntry(source=text), _with_tower(text, registry)
     elif kind == "unknown":
         bases = {("candidates", name): registry.origins["bases", name] for name in registry.bases}
         raise replace(registry, origins=registry.origins | bases).unknown("candidates", text)
@@ -167,6 +172,15 @@ def find_model(model: str | Path, registry: Registry | None = None) -> Package:
             f"{folder} does not hold the model that the registry names {name!r}: its digest differs"
         )
     return package
+
+
+def _with_tower(text: str, registry: Registry) -> Path:
+    base, _, vision = text.rpartition("+")
+    if base in registry.candidates or Path(base, MANIFEST).is_file():
+        raise InputError(f"{base} is a model, and only a base takes a tower with no training")
+    found = NamedVision.find(vision, NamedBase.find(base, registry), registry)
+    assert found, "a name was given"
+    return from_base_and_tower(found)
 
 
 def _name_of(source: str) -> str:
@@ -221,15 +235,24 @@ def check_name_for(name: str, run: str, registry: Registry, replace: bool) -> No
 
 
 def load(
-    model: str | Path, *, device: str | None = None, precision: str = "auto", runtime: str = "auto"
+    model: str | Path,
+    *,
+    vision: str | None = None,
+    device: str | None = None,
+    precision: str = "auto",
+    runtime: str = "auto",
 ) -> Decider:
     """Load a model, ready to answer.
 
     Args:
         model: A model's name, `name@digest`, a package's folder or archive, a URL or a Hub id. A base, given in any
             of those ways, answers with no training.
+        vision: A tower with a text side, with which a base answers about images too. Any command takes the pair as
+            `BASE+VISION`.
         device: `cpu`, `cuda`, `cuda:1` and so on. By default, a GPU if there is one.
         precision: `auto`, `fp32`, `bf16`, `fp16` or `int8`.
         runtime: What runs the model: `auto`, `torch`, `onnx`, `openvino`, or one that a plugin gives.
     """
-    return find_model(model).decider(device, precision, runtime)
+    if vision:
+        read_registry().get("vision", vision)
+    return find_model(f"{model}+{vision}" if vision else model).decider(device, precision, runtime)

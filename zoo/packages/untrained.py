@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from zoo.model.spec import Agreement, Spec
-from zoo.plugins import Base
+from zoo.model.spec import Agreement, Spec, VisionSpec
+from zoo.model.words import TOWER_ANSWERS
+from zoo.plugins import Base, InputError
 from zoo.plugins.manager import part, plugin
 from zoo.registry.bases import NamedBase, Pinned
+from zoo.registry.recipes import Settings
+from zoo.registry.towers import NamedVision
 
 if TYPE_CHECKING:
     from zoo.model.weights import Weights
@@ -57,6 +61,35 @@ def untrained_weights(base: NamedBase) -> Weights:
     return _weights(
         pinned.model_copy(update=wrapped), "listed" if size < LETTER_PARAMETERS else "lettered", True
     )
+
+
+def with_tower(weights: Weights, vision: NamedVision) -> Weights:
+    """An untrained model with a tower, whose projector is fitted to the tower's text side."""
+    from zoo.hardware import choose_device
+    from zoo.model.alignment import align
+    from zoo.model.images import ImageEncoder
+    from zoo.model.tokens import Tokens
+    from zoo.model.torsos import load_torso
+    from zoo.plugins.tensors import snapshot
+
+    if vision.eyes.tower.text is None:
+        raise InputError(
+            f"{vision.name} has no text side, so it needs training before it can answer; "
+            f"use `zoo train --vision {vision.name}`, or a tower that has one"
+        )
+    spec, device, base = weights.spec, choose_device(), vision.base.pinned
+    seeing = VisionSpec(
+        name=vision.name,
+        plugin=vision.entry.plugin,
+        tower=vision.pinned,
+        max_pixels=Settings().max_pixels,
+        has_projector=True,
+    )
+    torso = load_torso(spec.base, None, device)
+    encoder = ImageEncoder(seeing, base, torso, device)
+    align(encoder, torso, Tokens(weights.tokenizer_json))
+    prompt = spec.prompt.model_copy(update={"options": spec.prompt.options | {TOWER_ANSWERS: True}})
+    return replace(weights.with_spec(vision=seeing, prompt=prompt), projector=snapshot(encoder.projector))
 
 
 def _pooling(files: Base) -> str | None:

@@ -133,8 +133,12 @@ class Settings(Entry):
         default=None, description="Peak rate of the projector; unset, 1e-5 once aligned"
     )
     projector_start: Literal["fitted", "random"] = Field(
-        default="fitted", description="`fitted`: solved from the rows"
+        default="fitted", description="`fitted`: solved from the tower's text side and the rows"
     )
+    composed_rows: NonNegativeInt = Field(
+        default=0, description="Rows of place and number to add, composed from the training photos"
+    )
+    composed_only: bool = Field(default=False, description="Train on those rows and no others")
     blind_share: Share = Field(default=0.15, description="Share of image rows that get a copy with no image")
     blind_target: Literal["uniform", "anchor"] = Field(
         default="uniform", description="What such a copy is trained toward"

@@ -90,6 +90,8 @@ def unused_by_plan(settings: Settings, base: str, is_encoder: bool, has_vision: 
         yield ["teacher", *TEACHER_FILTERS], "`teacher_weight` and `teacher_mix` are both 0"
     if not settings.teacher:
         yield TEACHER_FILTERS, "no `teacher` is named"
+    if not settings.composed_rows:
+        yield ["composed_only"], "`composed_rows` is 0"
     if not settings.blind_share:
         yield ["blind_target"], "`blind_share` is 0"
 

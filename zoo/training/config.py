@@ -263,6 +263,11 @@ class RunConfig:
         """How many tokens an image takes, or 0 if that is not known before it is seen."""
         return (self.vision and self.vision.eyes.tower.tokens) or 0
 
+    @cached_property
+    def has_text_side(self) -> bool:
+        """Whether a new graft's tower has one."""
+        return bool(self.vision and self.vision.eyes.tower.text)
+
     @property
     def start_has_graft(self) -> bool:
         return bool(self.start and self.start.weights.projector)

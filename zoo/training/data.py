@@ -4,17 +4,21 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from zoo.data.captions import captions_from
-from zoo.data.rows import Row
+from zoo.data.composing import composed_rows
+from zoo.data.rows import Row, read_rows, rows_digest, write_rows
 from zoo.data.splits import Splits, apart_from, sample, seen_keys
 from zoo.files import digest_of
 from zoo.plugins import InputError
+from zoo.plugins.errors import error_context
 from zoo.plugins.manager import part
 from zoo.plugins.redaction import redacted
 from zoo.registry.datasets import Teacher
 from zoo.registry.recipes import Settings
+from zoo.store import Artifact
 from zoo.training.applicability import REPLAY_CAPS, by_key, refuse_unused, unused_by_rows
 from zoo.training.config import RunConfig
 from zoo.training.reference_lm import DIGITS
@@ -61,6 +65,8 @@ class StageData:
         has_graft = has_projector or bool(config.vision and config.vision.entry.source)
         for stage, labelled, rows in zip(config.stages, self.labelled, self.rows, strict=True):
             unused = by_key(unused_by_rows(stage.settings, rows, has_graft, not has_projector))
+            if not has_projector and config.has_text_side and any(row.images for row in rows):
+                unused.pop("projector_start", None)  # it is fitted to that, whatever the rows say
             if all(row.images for row in labelled):
                 unused |= dict.fromkeys(REPLAY_CAPS, "there are no text rows to cap")
             has_projector |= any(row.images for row in rows)
@@ -139,11 +145,26 @@ class StageData:
             rows = self._outside(settings.data, is_caption)
         else:
             rows = captions_from(self.splits.train) if is_caption else self.splits.train
-        rows = capped(rows, settings.max_rows, settings.layout) + replay
+        rows = capped(rows, settings.max_rows, settings.layout)
+        if settings.composed_rows:
+            with error_context(f"stage {stage.name!r}"):
+                rows = _composed(rows, settings.composed_rows) + ([] if settings.composed_only else rows)
+        rows = rows + replay
         if not rows:
             raise InputError(f"stage {stage.name!r} has no {'captions' if is_caption else 'training rows'}")
         pictured = [row for row in rows if row.images]
         return pictured + replayed([row for row in rows if not row.images], settings) if pictured else rows
+
+
+def _composed(rows: list[Row], count: int) -> list[Row]:
+    """Rows of place and number from the photos of these rows. They are stored, and their pictures with them."""
+
+    def compose(folder: Path) -> None:
+        write_rows(folder / "rows.jsonl", composed_rows(rows, count, folder / "images"))
+
+    step = Artifact.of("data", composed=count, rows=rows_digest(rows))
+    step.run(compose)
+    return read_rows(step.folder / "rows.jsonl")
 
 
 def _taught(stage: Stage, rows: list[Row]) -> list[Row]:

@@ -77,10 +77,11 @@ class TrainingModule(ABC):
                 )
 
     def projector_group(self) -> ParameterGroup:
-        """An aligned projector needs only small steps, and large ones undo it."""
+        """An aligned projector needs only small steps, and large ones undo it, unless it keeps its fit apart."""
         projector = self.image_encoder and self.image_encoder.projector
         parameters = [p for p in projector.parameters() if p.requires_grad] if projector else []
-        lr = self.settings.projector_lr or (ALIGNED_PROJECTOR_LR if self.is_aligned else self.lr)
+        is_fragile = self.is_aligned and not (self.image_encoder and self.image_encoder.has_text)
+        lr = self.settings.projector_lr or (ALIGNED_PROJECTOR_LR if is_fragile else self.lr)
         return ParameterGroup(parameters, lr)
 
     @contextmanager
