@@ -19,7 +19,9 @@ from zoo.data.rows import parse_row, read_rows
 from zoo.hardware import choose_device
 from zoo.inference.decider import Decider
 from zoo.model import torsos
+from zoo.model.precision import FP32_MEMORY, permitted
 from zoo.packages.loading import find_model
+from zoo.plugins import Device
 from zoo.plugins.network import Network
 from zoo.registry.recipes import Settings
 from zoo.scoring.scorer import row_logits
@@ -102,6 +104,14 @@ def test_an_old_card_trains_and_answers_in_fp16_once_it_is_checked(checkpoint, t
     assert zoo.load("m", runtime="torch").device.dtype == "fp16"
     unchecked = find_model("m").weights.with_spec(precisions={})
     assert Decider(unchecked, choose_device()).device.dtype == "fp32"
+
+
+def test_fp16_goes_unchecked_only_if_the_loaded_weights_do_not_fit_in_fp32(trained):
+    spec = find_model(trained("gemma")).weights.spec.model_copy(update={"precisions": {}})
+    loaded = torsos.load_torso(spec.base, spec.layers, choose_device("cpu", "fp32")).model
+    needed = sum(weight.nbytes for weight in loaded.parameters()) / FP32_MEMORY
+    cards = (Device("cuda:0", "fp16", int(share * needed), is_automatic=True) for share in (1.02, 0.9))
+    assert [permitted(spec, card, "m").dtype for card in cards] == ["fp32", "fp16"]
 
 
 def test_a_base_that_overflows_fp16_trains_and_answers_in_fp32(old_card, capfd):

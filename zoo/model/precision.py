@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from zoo.model.spec import Spec
 from zoo.plugins import CheckError, Device
+from zoo.plugins.manager import plugin
 from zoo.progress import warn_once
 
 FP32_MEMORY = 0.6
@@ -34,9 +35,20 @@ def permitted(spec: Spec, device: Device, name: str) -> Device:
 
 def most_exact(spec: Spec, device: Device) -> Device:
     """The device in fp32, unless it runs in 16 bits and the model is too large for more."""
+    room = FP32_MEMORY * device.memory
     # A checkpoint holds at least two bytes a weight.
-    is_too_large = device.is_half and (2 * spec.base.files().stored_bytes >= FP32_MEMORY * device.memory)
+    is_too_large = device.is_half and 2 * spec.base.files().stored_bytes >= room
+    if is_too_large and device.dtype == "fp16":  # such cards are small, and fp16 needs its check the most
+        is_too_large = 4 * _loaded_weights(spec) >= room
     return replace(device, dtype=device.dtype if is_too_large else "fp32", is_automatic=False)
+
+
+def _loaded_weights(spec: Spec) -> int:
+    """A checkpoint may also hold an output head, towers, layers that are cut, and a table that stays on disk."""
+    from zoo.model.torsos import without_weights
+
+    torso = without_weights(plugin(spec.base.plugin), spec.base.files(), spec.layers)
+    return sum(p.numel() for name, p in torso.model.named_parameters() if name not in torso.stand_ins)
 
 
 def of_floats(device: Device) -> Device:
