@@ -29,7 +29,7 @@ Projection = Callable[[torch.Tensor], tuple[torch.Tensor, ...]]
 
 def fuse(layer: Any, factors: Mapping[nn.Module, tuple[nn.Parameter, nn.Parameter]], scale: float) -> None:
     """Take over a layer's training, if it is Llama's and `factors` has an A and a B for each of its linear layers."""
-    if type(layer).__name__ != "LlamaDecoderLayer":
+    if type(layer).__name__ != "LlamaDecoderLayer" or layer.mlp.config.hidden_act != "silu":
         return
     groups: list[list[Any]] = [list(map(layer.get_submodule, names)) for names in PROJECTIONS]
     if all(linear in factors and linear.bias is None for group in groups for linear in group):
@@ -64,7 +64,7 @@ def _forward(
     attended = options["plan"].attend(attention, *vectors, attention.scaling, None)
     states = states + from_heads(attended.reshape(len(states), -1))[0]
     gate, up = widen(_Norm.apply(states, layer.post_attention_layernorm))
-    return (states + narrow(layer.mlp.act_fn(gate) * up)[0])[None]
+    return (states + narrow(_Gated.apply(gate, up))[0])[None]
 
 
 class _Frozen:
@@ -127,6 +127,20 @@ class _Adapted(torch.autograd.Function):
             for pull, weight in zip(pulls, ctx.weights, strict=True):
                 weight.add_backward(on_rows, pull)
         return on_rows, None, None, *(together.T @ rows).chunk(len(ups)), *on_ups
+
+
+class _Gated(torch.autograd.Function):
+    """SwiGLU. It computes the activation again in the backward pass, which saves an eighth of a layer's memory."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(gate, up)
+        return nn.functional.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, pull: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        gate, up = ctx.saved_tensors
+        return torch.ops.aten.silu_backward(pull * up, gate), nn.functional.silu(gate).mul_(pull)
 
 
 class _Norm(torch.autograd.Function):

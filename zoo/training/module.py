@@ -26,6 +26,8 @@ from zoo.training.projector_init import ground
 from zoo.training.sampler import Sample
 
 COUNTED_TOKENS = 2048
+NARROW_WIDTH, NARROW_PASS_TOKENS = 768, 2560
+"""In bf16, a narrower torso's products are so quick that what each pass costs besides outweighs a CPU's cache."""
 ALIGNED_PROJECTOR_LR = 1e-5
 Loss = Callable[[list[int]], torch.Tensor]
 """From some of a step's prompts, by index, to their part of its loss."""
@@ -145,6 +147,8 @@ class TrainingModule(ABC):
         Where memory may be short, they are first counted on some of the `samples`.
         """
         memory, most = self.device.memory, token_budget(self.device)
+        if self.device.dtype == "bf16" and self.torso.width < NARROW_WIDTH:
+            most = max(most, NARROW_PASS_TOKENS)
         if samples and not self.is_checkpointing and self.footprint.affordable(memory) < max(most, longest):
             self._counted = unless_out_of_memory(lambda: self.saved_a_token(samples))
         is_needed = self.footprint.affordable(memory) < longest and self.can_checkpoint
