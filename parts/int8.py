@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from zoo.parts.linears import take_over
 from zoo.parts.rounding import FEWEST_OUTPUTS, INPUT_LEVELS, NARROW, ZERO, Channels, Preparation
 from zoo.plugins.linear import matrix_of, watching
+from zoo.plugins.linears import take_over
 
 WEIGHT_LEVELS = NARROW.weight_levels
 """They are the same on every CPU, because a package stores the check of these layers."""

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from zoo.parts import linears
+from zoo.plugins import linears
 from zoo.plugins.gpu_plan import GpuPlan
 
 PROJECTIONS = (

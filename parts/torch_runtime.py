@@ -63,7 +63,7 @@ class TorchRuntime(Runtime):
 
     def _arrange_weights(self) -> None:
         """With AVX-512, oneDNN is the quicker library; with AVX2, torch's default is."""
-        from zoo.parts import linears
+        from zoo.plugins import linears
 
         layers, dtype = self.network.torso.layers, self.network.model.dtype
         if has_avx512() and linears.can_pack(dtype):

@@ -93,10 +93,13 @@ class TextSide(ABC):
         """Encode phrases, as [phrases, width]."""
         import torch
 
-        if self._module is None:
-            self._module = self.module(dtype).to(device)
+        from zoo.plugins.linears import quickened
+
         ids = torch.from_numpy(phrase_ids(self.tokenizer, phrases)).to(device)
-        with torch.no_grad(), torch.autocast(torch.device(device).type, enabled=False):
+        with torch.no_grad(), torch.autocast(ids.device.type, enabled=False):
+            if self._module is None:
+                module = self.module(dtype).to(device)
+                self._module = quickened(module, module, ids[:1])
             # oneDNN rounds a product of one row differently from all others.
             return self._module(ids.expand(max(2, len(ids)), -1))[: len(ids)].float().cpu().numpy()
 

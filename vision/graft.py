@@ -117,14 +117,14 @@ class GraftedTower(Tower):
     def _run(self, method: str, images: Sequence[Image], device: str, dtype: torch.dtype) -> list[Features]:
         import torch
 
+        from zoo.plugins.linears import quickened
+
+        prepared = torch.from_numpy(self.pixels(images)).to(device, dtype)
         if self._module is None:
-            self._module = self.module(dtype).to(device)
+            module = self.module(dtype).to(device)
+            self._module = quickened(module, module.outputs, prepared[:1])
         # A CPU rounds a summary differently in a batch, and gains nothing from one.
-        batches = (
-            torch.from_numpy(self.pixels(images))
-            .to(device, dtype)
-            .split(1 if device == "cpu" else len(images))
-        )
+        batches = prepared.split(1 if device == "cpu" else len(images))
         return [Features(values) for batch in batches for values in getattr(self._module, method)(batch)]
 
     def features(self, images: Sequence[Image], device: str, dtype: torch.dtype) -> list[Features]:

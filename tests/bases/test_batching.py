@@ -15,8 +15,7 @@ from tests.architectures import FIELDS
 from tests.support import probabilities, toy_rows
 from zoo.hardware import choose_device
 from zoo.model.torsos import build_torso, load_torso
-from zoo.parts import linears
-from zoo.plugins import Base
+from zoo.plugins import Base, linears
 from zoo.plugins.batch import SEES_ALL_LEAVES, Batch, Tree
 from zoo.plugins.fixed import Gelu
 from zoo.plugins.manager import claimant

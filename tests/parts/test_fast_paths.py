@@ -19,8 +19,8 @@ from zoo.inference.decider import Decider
 from zoo.model import torsos
 from zoo.model.torsos import load_torso
 from zoo.packages.loading import find_model
-from zoo.parts import graphs, int8, linears, llama_lora, torch_runtime
-from zoo.plugins import gpu_plan, training_plan
+from zoo.parts import graphs, int8, llama_lora, torch_runtime
+from zoo.plugins import gpu_plan, linears, training_plan
 from zoo.plugins.batch import SEES_ALL_LEAVES, Batch, Tree
 from zoo.plugins.layout import OrderedQuestion
 from zoo.plugins.questions import Question

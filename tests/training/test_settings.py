@@ -75,6 +75,8 @@ CHANGES = {
     "objective": "caption",
     "projector_lr": 0.02,
     "projector_start": "random",
+    "composed_rows": 9,
+    "composed_only": True,
     "blind_share": 0.9,
     "blind_target": "anchor",
     "replay": ["other.jsonl"],
@@ -85,7 +87,7 @@ CHANGES = {
 ALWAYS_REFUSED = {"data", "objective"}
 """The run's own data replaces `data` (a test below names none), and no recipe may end with captions."""
 SHORT = {"max_steps": 3, "rows_per_step": 8}
-EYES = {"vision": "eyes", "blind_share": 0.5, "replay_rows": 4}
+EYES = {"vision": "eyes", "blind_share": 0.5, "replay_rows": 4, "composed_rows": 3}
 CASES = {
     # name: base, recipe, rows, the settings to start from, and the stage that is changed (None: all)
     "plain": ("bert", "quick", "text.jsonl", {}, None),

@@ -147,7 +147,7 @@ class StageData:
             rows = captions_from(self.splits.train) if is_caption else self.splits.train
         rows = capped(rows, settings.max_rows, settings.layout)
         if settings.composed_rows:
-            with error_context(f"stage {stage.name!r}"):
+            with error_context(f"`composed_rows` of stage {stage.name!r}"):
                 rows = _composed(rows, settings.composed_rows) + ([] if settings.composed_only else rows)
         rows = rows + replay
         if not rows:

@@ -50,3 +50,11 @@ def pack(layers: nn.Module, exercise: Callable[[], object]) -> None:
         exercise()
     for module in called:
         take_over(module, packed(matrix_of(module), module.bias))
+
+
+def quickened(module: nn.Module, run: Callable[[torch.Tensor], object], example: torch.Tensor) -> nn.Module:
+    """A frozen module, packed if it is on a CPU with AVX-512. `run` takes it through the `example`."""
+    dtype = next(module.parameters()).dtype
+    if example.is_cpu and torch.cpu.get_capabilities().get("avx512_f") and can_pack(dtype):
+        pack(module, partial(run, example))
+    return module
