@@ -138,7 +138,7 @@ class Settings(Entry):
     composed_rows: NonNegativeInt = Field(
         default=0, description="Rows of place and number to add, composed from the training photos"
     )
-    composed_only: bool = Field(default=False, description="Train on those rows and no others")
+    composed_only: bool = Field(default=False, description="Train on those in place of the photos' own rows")
     blind_share: Share = Field(default=0.15, description="Share of image rows that get a copy with no image")
     blind_target: Literal["uniform", "anchor"] = Field(
         default="uniform", description="What such a copy is trained toward"

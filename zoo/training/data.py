@@ -148,7 +148,8 @@ class StageData:
         rows = capped(rows, settings.max_rows, settings.layout)
         if settings.composed_rows:
             with error_context(f"`composed_rows` of stage {stage.name!r}"):
-                rows = _composed(rows, settings.composed_rows) + ([] if settings.composed_only else rows)
+                composed = _composed(rows, settings.composed_rows)
+            rows = composed + [row for row in rows if not (row.images and settings.composed_only)]
         rows = rows + replay
         if not rows:
             raise InputError(f"stage {stage.name!r} has no {'captions' if is_caption else 'training rows'}")
