@@ -2,7 +2,7 @@
 FROM python:3.11-slim AS build
 WORKDIR /source
 COPY . .
-RUN python -m venv /opt/zoo && /opt/zoo/bin/pip install --no-cache-dir './lite[serve]'
+RUN python -m venv /opt/zoo && /opt/zoo/bin/pip install --no-cache-dir './lite[images,serve]'
 
 FROM python:3.11-slim
 COPY --from=build /opt/zoo /opt/zoo

@@ -12,9 +12,9 @@ const [folder, ...texts] = process.argv.slice(2);
 const read = (name) => JSON.parse(readFileSync(join(folder, name), "utf8"));
 const [spec, graph, vocabulary] = ["zoo.json", "graph.json", "tokenizer.json"].map(read);
 const { prompt } = spec;
-const isPlain = JSON.stringify(graph.windows) === "[null]" && !graph.has_bias && !graph.causal;
+const isPlain = JSON.stringify(graph.windows) === "[null]" && !graph.has_bias && !graph.causal && !spec.vision;
 if (prompt.layout !== "separate" || !isPlain || !Object.keys(prompt.stored).length) {
-  throw new Error("this example needs the layout `separate`, stored questions, and an encoder such as MiniLM");
+  throw new Error("this example needs the layout `separate`, stored questions, and a text encoder such as MiniLM");
 }
 // With no special tokens, a "[SEP]" in a user's text stays text.
 const added_tokens = vocabulary.added_tokens.filter((token) => !token.special);

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import sys
 import zlib
 from pathlib import Path
 
@@ -298,3 +299,9 @@ def test_an_export_gives_torch_s_answers_about_images(checkpoint, family, words)
     for found, right in zip(zoo.load("export").decide_many(requests), expected, strict=True):
         assert probabilities(found) == pytest.approx(probabilities(right), abs=3e-4)
     assert probabilities(expected[1]) != pytest.approx(probabilities(expected[2]), abs=1e-3)
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        pytest.raises(zoo.InputError, match=r"takes images.*\[images\]"),
+    ):
+        patch.setitem(sys.modules, "PIL", None)  # as in the lite distribution
+        zoo.load("export")

@@ -145,6 +145,7 @@ class Compiler:
         """The graft whose graphs are in an export's folder, if it has one."""
         if not (vision := self.model.spec.vision) or not (folder / VISION).is_dir():
             return None
+        require_extra("PIL", f"{self.name}, which takes images,", "images")  # the full distribution has it
         from zoo.inference.exported_images import ExportedGraft
 
         return ExportedGraft(vision, folder / VISION, part("runtime", REFERENCE).open_graph)
