@@ -21,8 +21,10 @@ from zoo.data.rows import read_rows
 from zoo.hardware import choose_device
 from zoo.inference.decider import Decider
 from zoo.packages.loading import find_model
+from zoo.plugins import Base
+from zoo.plugins.manager import plugin
 from zoo.registry import read_registry
-from zoo.registry.bases import NamedBase
+from zoo.registry.bases import NamedBase, pin
 from zoo.registry.recipes import Settings
 from zoo.registry.towers import NamedVision
 from zoo.scoring.timing import latencies
@@ -206,6 +208,15 @@ def test_the_tower_runs_once_for_its_summary_and_its_patches(checkpoint, photos,
     for kind in ("summary", "patches"):
         zoo.train(checkpoint("bert"), photos, kind, vision=kind, layers=1, set=SHORT)
     assert len(encoded) == 90
+
+
+def test_an_open_clip_tower_is_pinned_without_the_config_that_it_lacks(monkeypatch):
+    def file(_base, name):
+        assert name == "open_clip_config.json", "a mirror refuses any other as it does a missing repository"
+        return Path("snapshots", "c" * 40, name)
+
+    monkeypatch.setattr(Base, "file", file)
+    assert pin("t", "org/tower", None, plugin("graft"), {"library": "open_clip"}).revision == "c" * 40
 
 
 def test_latency_includes_the_tower(checkpoint, photos, encoded):

@@ -77,15 +77,17 @@ def known_revision(source: str, revision: str | None) -> str | None:
     return _recorded_revisions().get(f"{source}@{revision or 'main'}")
 
 
-def pinned_revision(source: str, revision: str | None) -> str:
-    """Return the commit that a branch or tag named when it was first used here."""
+def pinned_revision(source: str, revision: str | None, library: str | None = None) -> str:
+    """Return the commit that a branch or tag named when it was first used here.
+
+    open_clip saves no `config.json`, and a mirror answers for a missing one as it does for a missing repository.
+    """
     if known := known_revision(source, revision):
         return known
-    config = Base(source, revision).file("config.json") or Base(source, revision).file(
-        "open_clip_config.json"
-    )
+    files = Base(source, revision)
+    config = (library == "open_clip" and files.file("open_clip_config.json")) or files.file("config.json")
     if config is None:
-        Base(source, revision).config  # noqa: B018 (it raises, and says what the repository is instead)
+        files.config  # noqa: B018 (it raises, and says what the repository is instead)
         raise InputError(f"{source} has no config.json")
     record_revision(source, revision, config.parent.name)  # the Hub's cache names a snapshot for its commit
     return pinned_revision(source, revision)
@@ -109,7 +111,7 @@ def pin(name: str, source: str, revision: str | None, reader: Plugin, options: d
     return Pinned(
         name=name,
         source=source,
-        revision=None if is_local else pinned_revision(source, revision),
+        revision=None if is_local else pinned_revision(source, revision, options.get("library")),
         sha256=folder_digest(Path(source)) if is_local else None,
         plugin=reader.name,
         options=options,
