@@ -32,6 +32,7 @@ from zoo.training.caption_module import CaptionModule
 from zoo.training.config import RunConfig
 from zoo.training.data import blind_copies
 from zoo.training.sampler import draw
+from zoo.training.temperatures import Scored, fit_temperatures
 from zoo.training.trainer import Trainer
 from zoo.vision._modules import unshuffle
 
@@ -369,3 +370,14 @@ def test_a_tower_s_colours_are_never_guessed(tmp_path, files, options, mean):
             _ = graft(tmp_path, **options).options
     else:
         assert graft(tmp_path, **options).options["mean"] == [mean] * 3
+
+
+@pytest.mark.parametrize("margin", [1.0, 25.0])
+def test_answers_about_images_are_no_surer_than_the_calibration_rows_can_show(photos, margin):
+    rows = [row for row in read_rows(photos) if row.question.type == "noul"]
+    logits = [margin * np.eye(2)[row.gold] for row in rows]
+    temperature = fit_temperatures(Scored(rows, logits))[0].images["noul"]
+    if margin == 1:
+        assert temperature == 1
+    else:  # Platt's odds for 90 right answers are 91 to 1, and few rows move a temperature only part of the way
+        assert temperature == pytest.approx((margin / np.log(91)) ** (90 / 110), rel=0.01)

@@ -83,6 +83,16 @@ class Margins:
             return float(np.log(LOWEST))
         return float(minimize_scalar(self.nll, bounds=np.log([LOWEST, HIGHEST]), method="bounded").x)
 
+    def best_smoothed(self) -> float:
+        """The same with Platt's targets, by which each of n rows is wrong with a chance of 1 in n + 2."""
+        offered = np.isfinite(self.margins)
+        wrong = (np.where(offered, self.margins, 0).sum(axis=1) / (offered.sum(axis=1) - 1)).sum()
+
+        def loss(log_temperature: float) -> float:
+            return self.nll(log_temperature) - wrong / (len(offered) + 2) / np.exp(log_temperature)
+
+        return float(minimize_scalar(loss, bounds=np.log([LOWEST, HIGHEST]), method="bounded").x)
+
 
 def in_first_half(rows: Sequence[Row]) -> np.ndarray:
     """For each row, whether it is in the first of two halves that divide no cluster."""
@@ -112,6 +122,8 @@ def fit_temperatures(
                 tables[True][kind] = old  # or these rows would take the new temperature for text, unchecked
             continue
         new, fault = fit_temperature(rows, logits, old)
+        if has_images and (softer := _no_surer_than_shown(rows, logits, old)) > max(new, old):
+            new, fault = softer, fault if new > old else None
         if fault:
             faults.append(f"The temperature of {label} is at the edge of its range: {fault}.")
         if checked[0] and (margins := Margins.of(*checked)).nll(np.log(new)) > margins.nll(np.log(old)):
@@ -121,6 +133,16 @@ def fit_temperatures(
             new = old
         tables[has_images][kind] = new
     return Temperatures(tables[False], tables[True]), faults
+
+
+def _no_surer_than_shown(rows: Sequence[Row], logits: Sequence[Floats], previous: float) -> float:
+    """The temperature at which a model is as sure as this many rows could show, drawn toward `previous`.
+
+    A projector is fitted to the training rows before the torso trains on them. The torso then meets hardly a
+    mistake, and its logits grow far past what any calibration rows can check.
+    """
+    share = len(rows) / (len(rows) + PRIOR_ROWS)
+    return float(previous ** (1 - share) * np.exp(share * Margins.of(rows, logits).best_smoothed()))
 
 
 def fit_temperature(
