@@ -22,7 +22,7 @@ REGIONS = 5
 """The whole image and its quarters: the first of an image's features."""
 SLOPE, THRESHOLD = 3.0, 2.0
 """A word is as likely shown as not when its cosine is `THRESHOLD` deviations above that of a random word."""
-PHRASE_SLOPE, PHRASE_THRESHOLD = 6.0, 2.5
+PHRASE_SLOPE, PHRASE_THRESHOLD = 6.0, 3.25
 """The same for a whole question, any of which is a little like any photo."""
 TOKEN_RATE, METRIC_RATE = 0.05, 0.1
 """These scale the trained corrections, which at the torso's rate would soon drown what the tower knows."""

@@ -254,6 +254,8 @@ def test_a_base_and_a_tower_answer_with_no_training_from_one_stored_fit(cli, che
     asked = {"q": {"type": "choice", "criteria": dict.fromkeys(UNSEEN)}}
     answer = model.decide("", asked, Image.new("RGB", (9, 9), "teal")).answers["q"]
     assert (answer.choice, answer.needs_review) == ("teal", True)
+    said = [model.decide(state, {"q": ASKED["whether"]}, noise(0)).answers["q"].noul for state in ("", "yes")]
+    assert said[0] == said[1], "the tower alone says yes or no"
     assert model.decide("a ball", asked).answers == zoo.load(base).decide("a ball", asked).answers
     assert cli("eval", f"{base}+eyes", data, "--json").json["accuracy"] > 0.9
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from zoo.model.tokens import Tokens
 from zoo.plugins.batch import Ints, Words
-from zoo.plugins.layout import Prompt, state_text
+from zoo.plugins.layout import Prompt, ReadoutSpans, state_text
 from zoo.plugins.questions import Question, as_text
 
 WORD = re.compile(r"\w+(?:[-']\w+)*")
@@ -49,16 +49,20 @@ def phrases_of(text: str) -> Iterator[tuple[str, str]]:
 def with_evidence(
     prompts: Sequence[Prompt], questions: Sequence[Question], evidence: Callable[[Sequence[str]], Any]
 ) -> list[Prompt]:
-    """The prompts, with each read biased by the `evidence` for its options. A yes is what its question says."""
+    """The prompts, with each read biased by the `evidence` for its options. A yes is what its question says.
 
-    def bias(question: Question) -> list[float]:
+    An untrained base leans to yes or to no whatever an image shows. So both read the same spans, which cancel.
+    """
+
+    def biased(read: ReadoutSpans, question: Question) -> ReadoutSpans:
         texts = question.kind.standalone_texts(question)
-        if question.type != "noul" or as_text(question.descriptions[0]):
-            return evidence(texts).tolist()
-        return [0.0, *evidence(texts[1:]).tolist()]
+        if question.type != "noul":
+            return replace(read, bias=evidence(texts).tolist())
+        bias = evidence(texts) if as_text(question.descriptions[0]) else [0, *evidence(texts[1:])]
+        return replace(read, options=[*read.options[: len(read.options) // 2]] * 2, bias=[*map(float, bias)])
 
     waiting = iter(questions)
-    return [replace(p, reads=[replace(read, bias=bias(next(waiting))) for read in p.reads]) for p in prompts]
+    return [replace(p, reads=[biased(read, next(waiting)) for read in p.reads]) for p in prompts]
 
 
 class WordFinder:
