@@ -110,7 +110,8 @@ class PrototypeHead(Head):
         self.log_scale = nn.Parameter(torch.tensor(LENGTHS[-1]).log())
 
     def _unit(self, states: torch.Tensor) -> torch.Tensor:
-        return self.dropout(normalize(states - self.centre, dim=-1))
+        centred = states - self.centre  # `normalize` would put four more operators in an exported graph
+        return self.dropout(centred / centred.norm(dim=-1, keepdim=True).clamp_min(1e-12))
 
     def forward(self, queries: torch.Tensor, options: torch.Tensor, owner: torch.Tensor) -> torch.Tensor:
         return self.log_scale.exp() * (self._unit(queries)[owner] * self._unit(options)).sum(-1)

@@ -17,6 +17,7 @@ from zoo.plugins.libraries import import_openvino
 from zoo.plugins.runtime import Runnable
 
 TORSO, HEAD, STATES = "torso.xml", "head.onnx", "states"
+ATTENTION = "ScaledDotProductAttention"
 BY_TOKEN = {"ids", "positions", "places", "kept", "added"}
 LONGEST = 4096
 """A longer tree runs in ONNX Runtime, block by block and in fp32, so that its mask need not be a square."""
@@ -31,16 +32,15 @@ class OpenVinoRuntime(GraphRuntime):
     def __init__(self, model: Runnable, device: Device) -> None:
         super().__init__(model, device)
         self.graph = self.graph.model_copy(update={"longest_whole": LONGEST})
-        settings = {"INFERENCE_NUM_THREADS": thread_count(), "ENABLE_CPU_PINNING": False}
+        settings: dict[str, Any] = {"INFERENCE_NUM_THREADS": thread_count(), "ENABLE_CPU_PINNING": False}
         if device.dtype == "int8":  # the rest runs in the CPU's quickest floats
             settings["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = 64
         else:
-            settings["INFERENCE_PRECISION_HINT"] = {"fp32": "f32", "bf16": "bf16"}[device.dtype]  # type: ignore[assignment]
-        torso = import_openvino().Core().compile_model(model.compiled / TORSO, "CPU", settings)
-        self._request, self._torso_inputs = (
-            torso.create_infer_request(),
-            [port.any_name for port in torso.inputs],
-        )
+            settings["INFERENCE_PRECISION_HINT"] = device.dtype.replace("fp", "f")
+        self._openvino = import_openvino()
+        torso = self._openvino.Core().compile_model(model.compiled / TORSO, "CPU", settings)
+        self._request = torso.create_infer_request()
+        self._torso_inputs = [port.any_name for port in torso.inputs]
         self._head = open_session(model.compiled / HEAD, threads=1)
         self._head_inputs = [value.name for value in self._head.get_inputs()]
 
@@ -90,8 +90,15 @@ class OpenVinoRuntime(GraphRuntime):
         if spare := -tokens % max(1, 2 ** tokens.bit_length() // 32):
             repeated = np.arange(tokens + spare) % tokens
             inputs = inputs | {name: inputs[name][repeated] for name in BY_TOKEN & inputs.keys()}
-        given = [inputs[name] for name in self._torso_inputs]
-        inputs[STATES] = self._request.infer(given, share_inputs=True, share_outputs=True)[0][:tokens]
+        # Arrays that are passed to `infer` take a tenth of a millisecond to be inspected.
+        arrays, tensor = (
+            [np.ascontiguousarray(inputs[name]) for name in self._torso_inputs],
+            self._openvino.Tensor,
+        )
+        self._request.set_input_tensors(
+            {n: tensor(array, shared_memory=True) for n, array in enumerate(arrays)}
+        )
+        inputs[STATES] = self._request.infer(share_outputs=True)[0][:tokens]
         return self._head.run(None, {name: inputs[name] for name in self._head_inputs})
 
 
@@ -115,7 +122,5 @@ def _without_blocks(graph: Any) -> None:
 def _drop_nan_guards(torso: Any) -> None:
     """Its reader guards attention against a query that sees no key, and every query sees itself."""
     for node in torso.get_ops():
-        if node.get_type_name() == "ScaledDotProductAttention":
-            for reader in node.output(0).get_target_inputs():
-                if reader.get_node().get_type_name() == "Select":
-                    reader.get_node().output(0).replace(node.output(0))
+        if node.get_type_name() == "Select" and node.input_value(2).get_node().get_type_name() == ATTENTION:
+            node.output(0).replace(node.input_value(2))
