@@ -99,3 +99,8 @@ def test_bf16_that_the_hardware_chose_gives_way_to_fp32(package, home, monkeypat
         (path.parent / "check.json").write_text('{"rows": 9, "changed": 0, "largest_difference": 0.03}')
     assert zoo.load(package, runtime="openvino").device.dtype == "fp32"
     assert zoo.load(package, runtime="openvino", precision="bf16").device.dtype == "bf16"
+
+
+def test_auto_needs_no_home_that_it_can_write_to(exported, home):
+    home.write_text("a file, so that no folder can be made there")
+    assert zoo.load(exported[0]).runtime_name == "torch"

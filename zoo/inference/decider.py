@@ -22,7 +22,7 @@ from zoo.data.requests import Request
 from zoo.inference import tables
 from zoo.inference.compiling import Compiler
 from zoo.inference.runtimes import TORCH, choose, for_export, start_compiled, weight_count
-from zoo.inference.upgrading import Upgrade
+from zoo.inference.upgrading import CAN_START_PYTHON, Upgrade
 from zoo.model.answers import Reply, Usage, softmax
 from zoo.model.passes import in_passes
 from zoo.model.precision import of_floats, permitted
@@ -104,7 +104,7 @@ class Decider:
         self.runtime_name = for_export(device) if compiler.is_export else TORCH
         if compiler.stored and may_compile and not compiler.is_export:
             self.runtime_name, wanted = choose(*compiler.stored, device)
-            self._upgrade = Upgrade(compiler, wanted, device) if wanted else None
+            self._upgrade = Upgrade(compiler, wanted, device) if wanted and CAN_START_PYTHON else None
 
     def _start_torch_module(self, cache: TorsoCache | None, cuts: Sequence[Weights]) -> Runtime:
         load = partial(self._weights.network, of_floats(self.device), cache, cuts)

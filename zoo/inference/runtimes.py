@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shutil
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from typing import cast, get_args
 
@@ -70,11 +71,10 @@ def _may_have_gpu() -> bool:
 
 def by_preference(device: Device) -> list[str]:
     """The installed runtimes that are quicker than torch in this precision, the quickest first."""
-    kinds = {
-        name: kind
-        for found in working_plugins("runtimes")
-        for name, kind in (found.ask("runtimes") or {}).items()
-    }
+    kinds: dict[str, type[Runtime]] = {}
+    for found in working_plugins("runtimes"):
+        with suppress(InputError):  # a plugin that lacks its library fails only those who name its runtime
+            kinds |= found.ask("runtimes") or {}
     ranks = {
         name: rank
         for name, kind in kinds.items()
@@ -89,7 +89,11 @@ def choose(model: StoredModel, digest: str, device: Device) -> tuple[str, str | 
     if device.is_gpu or spec.vision or weight_count(spec) > LARGEST_COMPILED or not installed("onnxscript"):
         return TORCH, None
     export = export_step(model, digest)
-    for name in [] if (export.folder / REFUSAL).is_file() else by_preference(device):
+    try:
+        is_refused = (export.folder / REFUSAL).is_file()
+    except (OSError, InputError):  # answers need no ZOO_HOME, which may be read-only or a newer release's
+        return TORCH, None
+    for name in [] if is_refused else by_preference(device):
         step = compiled_step(model, digest, name, device)
         if not (step.is_done and export.is_done):
             wanted = wanted or name
@@ -100,7 +104,7 @@ def choose(model: StoredModel, digest: str, device: Device) -> tuple[str, str | 
 
 def for_export(device: Device) -> str:
     """What `auto` means for an export, which has no torch to answer in meanwhile."""
-    if device.dtype == "fp32":
+    if device.dtype in part("runtime", REFERENCE).preference:
         return REFERENCE
     return next(iter(by_preference(device)), REFERENCE)
 

@@ -17,6 +17,8 @@ BUSY_SECONDS = 3.0
 """A model that has spent this long on answers is likely to be asked much more."""
 LONG_JOB_FLOPS = 3e13
 """About a minute on two cores. Such a job ends sooner if it waits for the compiler."""
+CAN_START_PYTHON = bool(sys.executable) and not getattr(sys, "frozen", False)
+"""In a bundled application, `sys.executable` is that application."""
 PROGRAM = "import sys, zoo; zoo.load(sys.argv[1], device='cpu', precision=sys.argv[2], runtime=sys.argv[3])"
 
 
