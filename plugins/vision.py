@@ -64,7 +64,7 @@ def pixels(images: Sequence[Image], options: Mapping[str, Any]) -> NDArray[np.fl
     size, resample = (options["size"],) * 2, Resampling[options["resample"].upper()]
     values = np.stack([np.asarray(image.resize(size, resample), np.float32) for image in images])
     mean, std = (np.array(options[key], np.float32) for key in ("mean", "std"))
-    return ((values / np.float32(255) - mean) / std).transpose(0, 3, 1, 2)
+    return ((values / 255 - mean) / std).astype(np.float32, copy=False).transpose(0, 3, 1, 2)
 
 
 def phrase_ids(tokenizer: Any, phrases: Sequence[str]) -> NDArray[np.int64]:

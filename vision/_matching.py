@@ -22,8 +22,10 @@ REGIONS = 5
 """The whole image and its quarters: the first of an image's features."""
 SLOPE, THRESHOLD = 3.0, 2.0
 """A word is as likely shown as not when its cosine is `THRESHOLD` deviations above that of a random word."""
+QUARTER_MARGIN, VAGUE_SHARE, MOST_VAGUE = 0.25, 0.6, 1.7
+"""A quarter's threshold is higher, and more so for a word such as "picture", which is like the average photo."""
 PHRASE_SLOPE, PHRASE_THRESHOLD = 6.0, 3.25
-"""The same for a whole question, any of which is a little like any photo."""
+"""`SLOPE` and `THRESHOLD` for a whole question, any of which is a little like any photo."""
 TOKEN_RATE, METRIC_RATE = 0.05, 0.1
 """These scale the trained corrections, which at the torso's rate would soon drown what the tower knows."""
 COUNTS = (("one", "1"), ("two", "2"), ("three", "3"), ("four", "4"))
@@ -39,7 +41,7 @@ CUES = (
 """Examples, from which a linear fit learns whether any word names a side or a number."""
 QUERY_SHIFT, OPTION_SHIFT = 0.6, 0.7
 """The length of a shift, as a share of the state's."""
-SIGNS = {"shown": 2, "quarters": 4, "counts": 4, "agreements": 2, "way": 2, "numbers": 5}
+SIGNS = {"shown": 2, "quarters": 4, "counts": 4, "agreements": 2, "way": 2, "numbers": 5, "subject": 2}
 """How many numbers each kind of sign takes. A tower's summary alone gives only the first kind."""
 
 Embed = Callable[[str], torch.Tensor]
@@ -100,7 +102,8 @@ class MatchingProjector(nn.Module):
         logits = SLOPE * excess
         signs = [logits[:, :1].sigmoid(), excess[:, :1].relu() / 2]
         if self.regions > 1:
-            logits = logits[:, 1:]
+            typical = self._deviations(words.mean(dim=1), normalize(self.origin[None], dim=1))
+            logits = logits[:, 1:] - SLOPE * (QUARTER_MARGIN + VAGUE_SHARE * typical.clamp(0, MOST_VAGUE))
             # A thing is in the quarters that are most like it, even if it is not much like any.
             quarters = logits.softmax(dim=1) * (logits.amax(dim=1, keepdim=True) + SLOPE / 2).sigmoid()
             cues = (16 * ((words[:, 0] - self.usual) @ self.cues - 0.5)).sigmoid()
@@ -108,6 +111,9 @@ class MatchingProjector(nn.Module):
             # In "the cup is left of the jug", "left" agrees with the cup's place, and the jug's disagrees with it.
             agreements = torch.stack([way * (earlier @ place), place * (earlier @ way)], dim=1).sum(dim=2)
             signs += [quarters, _counts(logits.sigmoid())[:, 1:], (2 * agreements).tanh(), way, cues[:, 4:]]
+            # "Is the cup left or right of the jug?" asks for the place of the first thing that has one.
+            is_placed = place.square().sum(dim=1, keepdim=True).clamp(max=0.99)
+            signs.append(place * (earlier @ (1 - is_placed).log()).exp())
         return torch.cat(signs, dim=1)
 
     def match(
@@ -178,6 +184,7 @@ class MatchingProjector(nn.Module):
         marks += [mark(*words) for words in COUNTS]
         marks += [mark("yes", "true") - mark("no", "false"), mark("same") - mark("opposite"), *axes]
         marks += [torch.zeros_like(self.centre)] * SIGNS["numbers"]  # the torso can read those for itself
+        marks += [*axes / 2]
         self.marks.copy_(torch.stack(marks)[: len(self.marks)])
         self.shifts.copy_(_first_shifts(len(self.centre))[:, : len(self.marks)])
 
@@ -216,7 +223,7 @@ def _first_shifts(width: int) -> torch.Tensor:
     """Each sign's shift of a query and of an option, [2, signs, width], along random directions.
 
     A head starts as a similarity, so signs that answer each other share a direction: the way that a question points
-    and an option's place, a thing's place and the way that an option points, and a count and its number.
+    and an option's place, its subject's place and the way that an option points, and a count and its number.
     """
     generator, corners = torch.Generator().manual_seed(0), centres([2])
     ways, sides, numbers, shown, agreed = normalize(torch.randn(15, width, generator=generator), dim=1).split(
@@ -224,10 +231,10 @@ def _first_shifts(width: int) -> torch.Tensor:
     )
     of_query = {
         "shown": shown[:2] * torch.tensor([[1.0], [0.5]]),
-        "quarters": corners @ sides / 2,
         "counts": numbers[1:] - numbers[0] / 2,
         "agreements": agreed * torch.tensor([[1.0], [0.5]]),
         "way": 2 * ways,
+        "subject": 2 * sides,
     }
     of_option = {"shown": shown[2:] / 4, "quarters": corners @ ways / 2, "way": sides, "numbers": numbers}
     return torch.stack(

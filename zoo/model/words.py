@@ -110,9 +110,9 @@ class WordFinder:
         vectors = self.vectors([phrase for word in words for phrase in word.phrases])
         text_of = np.repeat(np.arange(len(found)), [len(text.words) for text in found])
         pooling = np.zeros((2, firsts[-1], len(words)), np.float32)
-        for number, text in enumerate(found):
-            if text.row is not None:
-                pooling[int(text.row >= firsts[0]), text.row, text_of == number] = 1
+        for number, one in enumerate(found):
+            if one.row is not None:
+                pooling[int(one.row >= firsts[0]), one.row, text_of == number] = 1
         return Words(
             vectors=vectors.reshape(len(words), 2, -1),
             earlier=np.tril(text_of[:, None] == text_of, -1).astype(np.float32),
