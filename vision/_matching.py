@@ -103,7 +103,7 @@ class MatchingProjector(nn.Module):
         signs = [logits[:, :1].sigmoid(), excess[:, :1].relu() / 2]
         if self.regions > 1:
             typical = self._deviations(words.mean(dim=1), normalize(self.origin[None], dim=1))
-            logits = logits[:, 1:] - SLOPE * (QUARTER_MARGIN + VAGUE_SHARE * typical.clamp(0, MOST_VAGUE))
+            logits = logits[:, 1:] - SLOPE * (QUARTER_MARGIN + VAGUE_SHARE * typical.clamp(0.0, MOST_VAGUE))
             # A thing is in the quarters that are most like it, even if it is not much like any.
             quarters = logits.softmax(dim=1) * (logits.amax(dim=1, keepdim=True) + SLOPE / 2).sigmoid()
             cues = (16 * ((words[:, 0] - self.usual) @ self.cues - 0.5)).sigmoid()
