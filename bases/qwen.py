@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from zoo.plugins import (
@@ -149,6 +150,11 @@ def zoo_training(base: Base, device: Device) -> Training:
 
     from zoo.bases._deltanet import Use, kernel_fault, notice
 
+    # These two causes need no config, which `zoo doctor` would have to download.
+    if not find_spec("fla"):
+        return Training(notice=notice(f"{ModuleNotFoundError.__name__}: No module named 'fla'"))
+    if not torch.cuda.is_available():
+        return Training(notice=notice("it needs a CUDA GPU, and none is visible"))
     config = read_config(base).get_text_config()
     keys = config.linear_num_key_heads, config.linear_key_head_dim
     values = config.linear_num_value_heads, config.linear_value_head_dim

@@ -65,6 +65,7 @@ FUNCTIONS = {
     "data dedupe": "dedupe",
     "data vqa": "build_vqa",
     "data coco": "build_coco",
+    "data compose": "compose_data",
     "plugin list": "list_plugins",
     "plugin new": "new_plugin",
     "plugin check": "check_plugin",

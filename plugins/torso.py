@@ -212,7 +212,8 @@ class Torso:
         if self.device.type in gpu_plan.DEVICES:
             kind = gpu_plan.GpuPlan
         elif self.device.type == "cpu" and torch.is_grad_enabled():
-            kind = training_plan.TrainingPlan if max(map(len, batch.trees)) <= training_plan.LONGEST else kind
+            is_short = max(map(len, batch.trees)) <= training_plan.longest_for(self.width)
+            kind = training_plan.TrainingPlan if is_short else kind
         plan = kind(batch, self.causal, self.device, bias=self.position_bias)
         if plan.bias:  # it may be training, so it must not be computed inside a layer that is checkpointed
             plan.prepare(self.model.dtype)

@@ -6,11 +6,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from zoo.plugins.attention import Block, Plan, Sizes
+from zoo.plugins.attention import CPU, Block, Plan, Sizes
 from zoo.plugins.batch import Ints
 
 LONGEST = 1024
-"""The attention weights are kept for the backward pass, so a batch with a longer tree takes the fused kernel."""
+
+
+def longest_for(width: int) -> int:
+    """The longest tree of a batch that attends by products, on a torso of this width.
+
+    Its attention weights are kept for the backward pass, and must stay small beside its other activations.
+    """
+    return min(LONGEST, max(CPU.short, 2 * width))
 
 
 class Order(NamedTuple):

@@ -232,7 +232,7 @@ def test_training_rows_in_held_out_files_are_reported_and_not_counted(cli, check
     assert "Left out 2 calibration rows" in outcome.err and "Left out 3 test rows" in outcome.err
 
 
-@pytest.mark.parametrize(("capability", "dtype"), [((7, 5), "fp32"), ((8, 0), "bf16")])
+@pytest.mark.parametrize(("capability", "dtype"), [((7, 5), "fp16"), ((8, 0), "bf16")])
 def test_a_gpu_gets_a_dtype_that_it_has(monkeypatch, capability, dtype):
     """torch's own `is_bf16_supported` says yes on 7.5, where bf16 is emulated."""
     monkeypatch.setattr(torch, "empty", lambda *_, device: SimpleNamespace(device=torch.device(device, 0)))

@@ -185,7 +185,7 @@ def test_a_registry_gives_entries_or_our_error(seed, monkeypatch, tmp_path):
     kinds["candidates"] = [{"source": "./m.tar", "sha256": "0" * 64, "options": {"a": 1}}]
     for path in files[:2]:  # reading the built-in layers each time would take most of the test
         (tmp_path / path.name).write_text(f"# {path.name}")
-    monkeypatch.setattr("zoo.registry.files", lambda _: tmp_path)
+    monkeypatch.setattr("zoo.plugins.__file__", str(tmp_path / "plugins" / "__init__.py"))
 
     def read(data):
         Path("mine.toml").write_bytes(data)

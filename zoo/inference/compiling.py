@@ -23,7 +23,7 @@ from zoo.plugins.cpu import cpu_features
 from zoo.plugins.errors import ExportError, distribution, error_context, require_extra
 from zoo.plugins.graph import VISION
 from zoo.plugins.layout import batches
-from zoo.plugins.manager import part, part_fingerprints
+from zoo.plugins.manager import part, part_fingerprints, plugin
 from zoo.plugins.questions import Floats
 from zoo.plugins.runtime import Runnable, Runtime
 from zoo.progress import logger
@@ -51,7 +51,13 @@ def installed(library: str) -> str | None:
 
 def export_step(model: StoredModel, digest: str) -> Artifact:
     tools = {name: installed(name) for name in (distribution(), "torch", "transformers")}
-    parts = part_fingerprints(method=model.spec.method, head=model.spec.head.kind)
+    spec = model.spec
+    parts = part_fingerprints(method=spec.method, head=spec.head.kind)
+    parts |= {
+        name: plugin(name).fingerprint
+        for name in (spec.base.plugin, spec.vision and spec.vision.plugin)
+        if name
+    }
     return Artifact.of("exports", model=digest, revision=REVISION, tools=tools, parts=parts)
 
 

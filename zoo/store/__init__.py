@@ -22,7 +22,7 @@ from zoo.progress import logger
 from zoo.store.bucket import Bucket
 
 RUNS_FORMAT = 1
-NUMERICS = 2
+NUMERICS = 3
 """Raise this when a change to the core alters what a stored step would hold."""
 CHECKPOINT = "partial.pt"
 SHARED_KINDS = ("train", "logits")

@@ -114,8 +114,8 @@ class StageJob:
             warn_once(module.advice.notice)
             with module.storing(rows):
                 record = self._train(start, module, rows, anchored)
-        for leftover in folder.rglob(".*"):  # of a write that a kill cut short
-            leftover.unlink()
+        for leftover in list(folder.rglob(".*")):  # of a write that a kill cut short
+            leftover.rmdir() if leftover.is_dir() else leftover.unlink()
         write_json(folder / RECORD, record)
         if isinstance(module, CaptionModule):
             save_file(snapshot(module.image_encoder.projector or torch.nn.Identity()), folder / PROJECTOR)
