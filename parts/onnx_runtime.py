@@ -16,6 +16,9 @@ def open_session(graph: Path | bytes, threads: int | None = None) -> Any:
     options = library.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads or thread_count(), 3
     options.enable_mem_pattern = False  # it would keep a plan for every shape
+    options.add_session_config_entry(
+        "session.force_spinning_stop", "1"
+    )  # between calls, a server needs the cores
     return library.InferenceSession(graph, options, ["CPUExecutionProvider"])
 
 
@@ -25,7 +28,7 @@ class OnnxRuntime(GraphRuntime):
     libraries = ("onnxruntime",)
     open_graph = staticmethod(open_session)
     """The reference runtime also runs a graft's graphs."""
-    preference = {"fp32": 2, "int8": 2}
+    preference = {"fp32": 2, "int8": 1}
 
     def __init__(self, model: Runnable, device: Device) -> None:
         super().__init__(model, device)

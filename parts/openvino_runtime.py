@@ -27,7 +27,7 @@ class OpenVinoRuntime(GraphRuntime):
     """OpenVINO, on a CPU."""
 
     libraries = ("openvino", "onnxruntime")
-    preference = {"fp32": 1, "bf16": 2, "int8": 1}
+    preference = {"fp32": 1, "bf16": 2, "int8": 2}
 
     def __init__(self, model: Runnable, device: Device) -> None:
         super().__init__(model, device)
