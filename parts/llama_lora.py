@@ -51,7 +51,8 @@ def _forward(
     states: torch.Tensor,
     **options: Any,
 ) -> torch.Tensor:
-    if not torch.is_grad_enabled() or isinstance(options["plan"], GpuPlan):
+    # transformers checkpoints a layer inside its own `forward`.
+    if not torch.is_grad_enabled() or layer.gradient_checkpointing or isinstance(options["plan"], GpuPlan):
         return plain(states, **options)
     (to_heads, from_heads, widen, narrow), attention = projections, layer.self_attn
     states, (cos, sin) = states.squeeze(0), (x[0, :, None] for x in options["position_embeddings"])

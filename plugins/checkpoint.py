@@ -241,18 +241,30 @@ def quiet_transformers() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
+def config_classes() -> Any:
+    """transformers' config class for each model type.
+
+    If flash-linear-attention is installed, loading Qwen3.5 imports it, and it puts classes of its own in the place
+    of transformers' for Mamba and others. Those read other keys and need a GPU, so they are taken out again.
+    """
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING, CONFIG_MAPPING_NAMES
+
+    for model_type in CONFIG_MAPPING._extra_content.keys() & CONFIG_MAPPING_NAMES:
+        if CONFIG_MAPPING._extra_content[model_type].__module__.startswith("fla."):
+            del CONFIG_MAPPING._extra_content[model_type]
+    return CONFIG_MAPPING
+
+
 def read_config(base: Base) -> Any:
     """Return the transformers config of a base. Code that ships with a checkpoint is never run."""
-    from transformers import CONFIG_MAPPING
-
-    model_type = base.config.get("model_type")
-    if model_type not in CONFIG_MAPPING:
+    model_type, classes = base.config.get("model_type"), config_classes()
+    if model_type not in classes:
         raise InputError(
             f"{base.source}: transformers has no model type {model_type!r}, and remote code is never run; "
             "write a plugin with `zoo_truncate` and `zoo_load` hooks for it"
         )
     with quiet_transformers():
-        return CONFIG_MAPPING[model_type].from_json_file(base.file("config.json"))
+        return classes[model_type].from_json_file(base.file("config.json"))
 
 
 def load_model(model_class: Any, base: Base, cut: Cut, dtype: torch.dtype, prefix: str | None = None) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from zoo.plugins import attention
+from zoo.plugins import attention, encoding
 from zoo.plugins.batch import Batch, Tree
 from zoo.plugins.errors import InputError
 from zoo.plugins.torso import Torso, states_in
@@ -147,7 +147,9 @@ def tail(torso: Torso) -> list[str]:
             if next(module.children(), None) is None:
                 hooks.enter_context(module.register_forward_hook(lambda *_, name=name: called.append(name)))
         states = torso.encode(Batch([Tree.plain(_ids(torso, 5).tolist())]), np.arange(5))
-    if outputs and outputs[-1].ndim == 3 and len(outputs[-1]) == 1:
+    # A model that pads a row further itself would give its layers' outputs at other places than its states.
+    lengths = outputs[-1].shape[1:2] if outputs and torso.packs else (5, encoding.padded_length(torso, 5)[0])
+    if outputs and outputs[-1].shape[:-1] in [(1, length) for length in lengths]:
         again = torch.nn.Sequential(*map(torso.model.get_submodule, called))
         with suppress(RuntimeError, TypeError):  # they may not form a chain
             if _close(again(outputs[-1])[0, :5], states):

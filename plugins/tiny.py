@@ -10,7 +10,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers.models.auto import modeling_auto
 
-from zoo.plugins.checkpoint import quiet_transformers
+from zoo.plugins.checkpoint import config_classes, quiet_transformers
 from zoo.plugins.errors import unknown
 
 SPECIAL = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>"}
@@ -41,12 +41,12 @@ SMALL |= {f"{token}_id": index for index, token in enumerate(SPECIAL)}
 
 def tiny_checkpoint(folder: Path | str, model_type: str, **fields: Any) -> Path:
     """Write a model of four layers and width 32, with a tokenizer. `fields` override those of its config."""
-    if model_type not in transformers.CONFIG_MAPPING:
-        raise unknown("model type", model_type, transformers.CONFIG_MAPPING.keys())
+    if model_type not in config_classes():
+        raise unknown("model type", model_type, config_classes().keys())
     folder = Path(folder)
     with quiet_transformers(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        config_class = transformers.CONFIG_MAPPING[model_type]
+        config_class = config_classes()[model_type]
         config = config_class(**_shrunk(config_class(), fields))
         model = _published_class(config)(config)
         randomise(model)

@@ -6,6 +6,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+from zoo.plugins.checkpoint import config_classes
 from zoo.plugins.tiny import randomise, write_tokenizer
 
 VOCABULARY = 512
@@ -105,7 +106,8 @@ def write_checkpoint(folder, family, config=None, seed=0):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     torch.manual_seed(seed)
-    model = getattr(transformers, config["architectures"][0])(transformers.AutoConfig.from_pretrained(folder))
+    read = config_classes()[config["model_type"]].from_pretrained(folder)
+    model = getattr(transformers, config["architectures"][0])(read)
     tensors = randomise(model)
     if family == "gemma":
         for layer in range(15, 35):

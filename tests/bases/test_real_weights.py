@@ -141,9 +141,11 @@ def test_siglip2_features_are_transformers_own_through_all_three_libraries(tmp_p
     ):
         options = plugin("graft").call("options", options={"library": library})
         tower = GraftedTower(Base(source, entry.revision, options))
-        tokens, summary = tower.encoder.run(tower.encoder.load(torch.float32), tower.pixels([image]))
+        tokens, summary = tower.encoder.run(
+            tower.encoder.load(torch.float32), torch.from_numpy(tower.pixels([image]))
+        )
         assert torch.allclose(tokens, expected.last_hidden_state, atol=2e-3), library
         assert torch.allclose(summary, expected.pooler_output, atol=2e-3), library
-        assert tower.tokens == 49
+        assert tower.tokens == 49 + 5 * bool(tower.text)
     for path in tmp_path.glob("*.safetensors"):
         path.unlink()

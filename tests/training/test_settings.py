@@ -206,10 +206,10 @@ def test_a_changed_setting_gives_another_model_or_a_refusal(planned, unchanged, 
 
 def test_checkpointing_recomputes_activations(planned, monkeypatch):
     """By design it leaves the model as it is, so its effect is counted: the layers run twice."""
-    from transformers.models.llama.modeling_llama import LlamaMLP
+    from zoo.plugins.attention import Plan
 
-    calls, forward = [], LlamaMLP.forward
-    monkeypatch.setattr(LlamaMLP, "forward", lambda *given: calls.append(1) or forward(*given))
+    calls, spans = [], Plan.spans  # each layer's attention asks once, whichever code runs the layer
+    monkeypatch.setattr(Plan, "spans", lambda *given: calls.append(1) or spans(*given))
     counts = []
     for is_on in (False, True):
         planned("llama", "quick", "text.jsonl", SHORT | {"checkpointing": is_on}).train()

@@ -67,8 +67,13 @@ def test_native_equals_the_full_multimodal_model(trained, checkpoint, family):
         inputs.pop("num_soft_tokens_per_image", None)
         theirs = full.model(input_ids=ids, mm_token_type_ids=(ids == 7).int(), **inputs).last_hidden_state[0]
         blind = full.model(input_ids=ids.masked_fill(ids == 7, 11)).last_hidden_state[0]
+        wide = {k: v.double() if v.is_floating_point() else v for k, v in inputs.items()}
+        exact = full.double().model(input_ids=ids, mm_token_type_ids=(ids == 7).int(), **wide)
     assert ids[0, batch.images[0][0] - 1] == 8 and ids[0, batch.image_tokens[-1] + 1] == 9
-    assert (ours - theirs).abs().max() < 5e-3 and (ours - blind)[-1].abs().max() > 0.1
+    # Gemma's 35 random layers magnify rounding, so the yardstick is the full model's own distance from fp64.
+    gaps, rounding = (ours - theirs).abs(), (theirs - exact.last_hidden_state[0]).abs().max()
+    assert gaps.median() < 5e-5 and gaps.max() < max(rounding, 5e-4)
+    assert (ours - blind)[-1].abs().max() > 0.1
 
     together = probabilities(model.decide("a ball", images=images[:1]))
     alone = {
