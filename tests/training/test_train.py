@@ -170,7 +170,12 @@ def test_an_interrupted_run_resumes_to_the_same_bits(checkpoint, data, monkeypat
 @pytest.mark.parametrize(
     ("family", "layers"), [("llama", 2), ("qwen", 4), ("gemma", 17), ("bert", 2), ("t5", 2)]
 )
-def test_checkpointing_recomputes_the_same_gradients(checkpoint, family, layers):
+def test_checkpointing_recomputes_the_same_gradients(checkpoint, monkeypatch, family, layers):
+    from zoo.plugins.training_plan import TrainingPlan
+
+    attend = (
+        TrainingPlan.attend
+    )  # a written-out Llama layer calls none of its modules, so attention is counted
     base, results = NamedBase.find(str(checkpoint(family)), read_registry()).pinned, []
     for checkpointing in (None, True):
         torch.manual_seed(0)
@@ -181,9 +186,9 @@ def test_checkpointing_recomputes_the_same_gradients(checkpoint, family, layers)
         for factor in student.trained.values():
             factor.data.normal_(0, 0.05)
         student.fit_to_memory(100)
-        student.torso.model.get_submodule(
-            next(iter(student.weights().adapter.factors))
-        ).register_forward_pre_hook(lambda *_, calls=calls: calls.append(1))
+        monkeypatch.setattr(
+            TrainingPlan, "attend", lambda *given, calls=calls: calls.append(1) or attend(*given)
+        )
         draws = [draw(parse_row(row, Path()), student.settings, "0") for row in toy_rows(3)]
         student.objective(draws, [student.prompt(sample) for sample in draws])([0, 1, 2]).backward()
         assert all(factor.grad.abs().max() > 0 for factor in student.trained.values())
@@ -191,7 +196,7 @@ def test_checkpointing_recomputes_the_same_gradients(checkpoint, family, layers)
             (torch.cat([factor.grad.flatten() for factor in student.trained.values()]), len(calls))
         )
     assert torch.allclose(results[0][0], results[1][0], atol=1e-5)
-    assert results[1][1] == 2 * results[0][1]
+    assert results[1][1] == 2 * results[0][1] > 0
 
 
 @pytest.mark.parametrize("family", ["qwen", "gemma", "bert"])
